@@ -1,0 +1,43 @@
+//! Arguments and output. The work is done by the layers below.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::report;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    /// The state folder
+    #[arg(long, global = true, env = "MOUNTLET_ROOT", default_value = "/var/lib/mountlet")]
+    root: PathBuf,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+pub fn main() -> ExitCode {
+    dispatch(Cli::parse()).unwrap_or_else(|error| {
+        report::error(error);
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
+    match command {}
+}
+
+/// Runs `future` on this thread. One thread is enough, as all that can block goes to a pool.
+fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(future);
+    // A thread may be stuck in a dead file system for good.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,170 @@
+//! Making, inspecting and detaching mounts.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use linux_raw_sys::general as kernel;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+
+use super::{fd_path, mountinfo};
+
+pub const PRIVATE: MountPropagationFlags = MountPropagationFlags::PRIVATE;
+pub const SHARED: MountPropagationFlags = MountPropagationFlags::SHARED;
+pub const UNBINDABLE: MountPropagationFlags = MountPropagationFlags::UNBINDABLE;
+pub const RPRIVATE: MountPropagationFlags = PRIVATE.union(MountPropagationFlags::REC);
+pub const RSHARED: MountPropagationFlags = SHARED.union(MountPropagationFlags::REC);
+pub const RSLAVE: MountPropagationFlags =
+    MountPropagationFlags::DOWNSTREAM.union(MountPropagationFlags::REC);
+
+pub fn new(fs_type: &str, target: &Path, flags: MountFlags, options: &[u8]) -> Result<()> {
+    let options = CString::new(options)?;
+    rustix::mount::mount(fs_type, target, fs_type, flags, options.as_c_str())
+        .with_context(|| format!("cannot mount {fs_type} on {}", target.display()))
+}
+
+pub fn bind(source: &Path, target: &Path) -> Result<()> {
+    rustix::mount::mount_bind(source, target).with_context(|| cannot_bind(source, target))
+}
+
+pub fn rbind(source: &Path, target: &Path) -> Result<()> {
+    rustix::mount::mount_bind_recursive(source, target).with_context(|| cannot_bind(source, target))
+}
+
+fn cannot_bind(source: &Path, target: &Path) -> String {
+    format!("cannot bind {} onto {}", source.display(), target.display())
+}
+
+pub fn set_propagation(target: &Path, flags: MountPropagationFlags) -> Result<()> {
+    rustix::mount::mount_change(target, flags)
+        .with_context(|| format!("cannot change the propagation of {}", target.display()))
+}
+
+/// Gives the private mount at `target` the peers and the master of `model`. Needs Linux 5.15.
+pub fn copy_propagation(model: &Path, target: &Path) -> Result<()> {
+    rustix::mount::move_mount(CWD, model, CWD, target, MoveMountFlags::MOVE_MOUNT_SET_GROUP)
+        .with_context(|| format!("cannot make {} a peer of {}", target.display(), model.display()))
+}
+
+/// Makes one mount read-only, and keeps its other flags.
+pub fn set_read_only(target: &Path) -> Result<()> {
+    let remount = || {
+        // statvfs and mount agree on the values of these three.
+        let kept = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let present = rustix::fs::statvfs(target)?.f_flag.bits() as u32;
+        let flags = MountFlags::from_bits_truncate(present) & kept;
+        rustix::mount::mount_remount(target, flags | MountFlags::BIND | MountFlags::RDONLY, "")
+    };
+    remount().with_context(|| format!("cannot make {} read-only", target.display()))
+}
+
+/// Detaches the topmost mount at `target`, with all below it. Never waits for a file system.
+///
+/// An unmount travels to the peers of its parent. If this is a recursive bind of the host's tree,
+/// the host's own disks would go with the copies, so the copies are made private first.
+pub fn detach(target: &Path) -> Result<()> {
+    open_path(target)
+        .and_then(detach_fd)
+        .with_context(|| format!("cannot unmount {}", target.display()))
+}
+
+pub(super) fn detach_fd(mount: OwnedFd) -> io::Result<()> {
+    rustix::mount::mount_change(fd_path(&mount), RPRIVATE)?;
+    Ok(rustix::mount::unmount(fd_path(&mount), UnmountFlags::DETACH)?)
+}
+
+/// Detaches every mount that is stacked at `target`, which need not exist.
+pub fn detach_all(target: &Path) -> Result<()> {
+    while is_mount_point(target)? {
+        detach(target)?;
+    }
+    Ok(())
+}
+
+/// Whether something is mounted at `path`. Sees a bind from the same file system, and does not
+/// touch the mounted file system, which may be dead.
+pub fn is_mount_point(path: &Path) -> Result<bool> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(true) };
+    let entry = rustix::fs::open(parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(
+        |parent| rustix::fs::openat2(parent, name, HANDLE, Mode::empty(), ResolveFlags::NO_XDEV),
+    );
+    match entry {
+        Err(Errno::XDEV) => Ok(true),
+        Ok(_) | Err(Errno::NOENT) => Ok(false),
+        Err(errno) => Err(errno).with_context(|| format!("cannot look at {}", path.display())),
+    }
+}
+
+/// Opens a name without following it and without opening the file behind it.
+pub const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+pub fn open_path(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, HANDLE, Mode::empty())?)
+}
+
+/// The mount table's id of the mount that `fd` lies on. Does not touch its file system.
+pub fn id_of(fd: impl AsFd) -> Result<u64> {
+    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd.as_fd().as_raw_fd()))?;
+    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
+    id.context("/proc/self/fdinfo names no mount")
+}
+
+/// The mount table's entry for the mount that `path` lies on.
+pub fn containing(path: &Path) -> Result<mountinfo::Mount> {
+    let id = id_of(open_path(path).with_context(|| format!("cannot open {}", path.display()))?)?;
+    let mount = mountinfo::own()?.into_iter().find(|mount| mount.id == id);
+    mount.with_context(|| format!("the mount of {} is not in the mount table", path.display()))
+}
+
+/// Which way mount events can travel through a mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sharing {
+    pub shared: bool,
+    pub slave: bool,
+}
+
+/// The sharing of the mount that `path` lies on. Reads the mount table only before Linux 6.8.
+pub fn sharing(path: &Path) -> Result<Sharing> {
+    if let Some(flags) = statmount_propagation(path) {
+        let has = |flag: u32| flags & u64::from(flag) != 0;
+        return Ok(Sharing { shared: has(kernel::MS_SHARED), slave: has(kernel::MS_SLAVE) });
+    }
+    let mount = containing(path)?;
+    Ok(Sharing { shared: mount.shared.is_some(), slave: mount.master.is_some() })
+}
+
+fn statmount_propagation(path: &Path) -> Option<u64> {
+    let unique_id = StatxFlags::from_bits_retain(kernel::STATX_MNT_ID_UNIQUE);
+    let status = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, unique_id).ok()?;
+    if status.stx_mask & kernel::STATX_MNT_ID_UNIQUE == 0 {
+        return None;
+    }
+    // SAFETY: both structures hold only integers, for which zero is a valid value.
+    let (mut request, mut reply): (kernel::mnt_id_req, kernel::statmount) =
+        unsafe { std::mem::zeroed() };
+    request.size = kernel::MNT_ID_REQ_SIZE_VER0;
+    request.mnt_id = status.stx_mnt_id;
+    request.param = kernel::STATMOUNT_MNT_BASIC.into();
+    let call = kernel::__NR_statmount.into();
+    // SAFETY: the kernel reads `request.size` bytes, and writes no more than the size given.
+    let result =
+        unsafe { libc::syscall(call, &raw const request, &raw mut reply, size_of_val(&reply), 0) };
+    (result == 0).then_some(reply.mnt_propagation)
+}
+
+/// Whether a runtime can make a whole tree of mounts read-only, which takes Linux 5.12.
+pub fn has_recursive_read_only() -> bool {
+    // SAFETY: a size of zero is refused before any pointer is read.
+    let result = unsafe { libc::syscall(libc::SYS_mount_setattr, -1, 0usize, 0, 0usize, 0usize) };
+    result == 0 || io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
+pub fn is_on_overlayfs(path: &Path) -> Result<bool> {
+    let status =
+        rustix::fs::statfs(path).with_context(|| format!("cannot look at {}", path.display()))?;
+    Ok(status.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+}

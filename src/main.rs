@@ -1,0 +1,24 @@
+//! Mount anything into a pod, with nothing installed on the host, and keep it mounted.
+//!
+//! `docs/architecture.md` describes the layers. Each module uses only those listed after it:
+//! `cli`, `node`, `volume` and `container`, `csi` and `image`, `manifest`, `state`, `linux`.
+
+mod cli;
+mod linux;
+mod manifest;
+mod report;
+mod state;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
+
+/// Settings that make a property test quick, and the same on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

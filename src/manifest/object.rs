@@ -1,0 +1,197 @@
+//! The kinds of object that mountlet acts on.
+
+use std::fmt;
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Endpoints, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec, Secret,
+};
+use k8s_openapi::api::storage::v1::{CSIDriver, StorageClass};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+/// One of the types in [`Object`].
+pub trait Resource: k8s_openapi::Metadata<Ty = ObjectMeta> + Clone + Into<Object> {
+    const OBJECT_KIND: Kind;
+
+    fn from_object(object: &Object) -> Option<&Arc<Self>>;
+
+    fn name(&self) -> &str {
+        self.metadata().name.as_deref().unwrap_or_default()
+    }
+
+    /// Empty for a kind that has no namespaces.
+    fn namespace(&self) -> &str {
+        self.metadata().namespace.as_deref().unwrap_or_default()
+    }
+
+    fn uid(&self) -> &str {
+        self.metadata().uid.as_deref().unwrap_or_default()
+    }
+
+    fn key(&self) -> Key {
+        Key::new(Self::OBJECT_KIND, self.namespace(), self.name())
+    }
+}
+
+macro_rules! kinds {
+    ($($kind:ident),*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Kind {
+            $($kind),*
+        }
+
+        impl Kind {
+            /// Each kind comes after the kinds that it refers to.
+            pub const ALL: &[Kind] = &[$(Kind::$kind),*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Kind::$kind => <$kind as k8s_openapi::Resource>::KIND),*
+                }
+            }
+
+            pub fn api_version(self) -> &'static str {
+                match self {
+                    $(Kind::$kind => <$kind as k8s_openapi::Resource>::API_VERSION),*
+                }
+            }
+        }
+
+        /// Cheap to clone.
+        #[derive(Clone, Debug, PartialEq, Serialize)]
+        #[serde(untagged)]
+        pub enum Object {
+            $($kind(Arc<$kind>)),*
+        }
+
+        impl Object {
+            pub fn deserialize_as<'de, D: serde::Deserializer<'de>>(
+                kind: Kind,
+                deserializer: D,
+            ) -> Result<Self, D::Error> {
+                match kind {
+                    $(Kind::$kind => Arc::deserialize(deserializer).map(Self::$kind)),*
+                }
+            }
+
+            pub fn kind(&self) -> Kind {
+                match self {
+                    $(Self::$kind(_) => Kind::$kind),*
+                }
+            }
+
+            pub fn metadata(&self) -> &ObjectMeta {
+                match self {
+                    $(Self::$kind(object) => &object.metadata),*
+                }
+            }
+
+            pub fn metadata_mut(&mut self) -> &mut ObjectMeta {
+                match self {
+                    $(Self::$kind(object) => &mut Arc::make_mut(object).metadata),*
+                }
+            }
+        }
+
+        $(
+            impl From<$kind> for Object {
+                fn from(object: $kind) -> Self {
+                    Self::$kind(Arc::new(object))
+                }
+            }
+
+            impl Resource for $kind {
+                const OBJECT_KIND: Kind = Kind::$kind;
+
+                fn from_object(object: &Object) -> Option<&Arc<Self>> {
+                    match object {
+                        Object::$kind(object) => Some(object),
+                        _ => None,
+                    }
+                }
+            }
+        )*
+    };
+}
+
+kinds!(
+    ConfigMap,
+    Secret,
+    Endpoints,
+    CSIDriver,
+    StorageClass,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    DaemonSet,
+    Deployment,
+    StatefulSet,
+    Job,
+    Pod
+);
+
+impl Kind {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name() == name)
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        !matches!(self, Self::CSIDriver | Self::StorageClass | Self::PersistentVolume)
+    }
+}
+
+impl Object {
+    pub fn key(&self) -> Key {
+        let ObjectMeta { namespace, name, .. } = self.metadata();
+        Key::new(self.kind(), namespace.as_deref().unwrap_or(""), name.as_deref().unwrap_or(""))
+    }
+
+    /// The pod that this object is or makes, and the path of that field.
+    pub fn pod_spec(&self) -> Option<(&PodSpec, &'static str)> {
+        let template = match self {
+            Self::Pod(pod) => return Some((pod.spec.as_ref()?, "spec")),
+            Self::Job(job) => &job.spec.as_ref()?.template,
+            Self::DaemonSet(set) => &set.spec.as_ref()?.template,
+            Self::Deployment(deployment) => &deployment.spec.as_ref()?.template,
+            Self::StatefulSet(set) => &set.spec.as_ref()?.template,
+            _ => return None,
+        };
+        Some((template.spec.as_ref()?, "spec.template.spec"))
+    }
+}
+
+/// Reads what mountlet itself wrote. Manifests take the strict way, through `load`.
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde::de::Error;
+        let value = serde_json::Value::deserialize(deserializer)?;
+        let kind = value["kind"].as_str().and_then(Kind::from_name);
+        let kind = kind.ok_or_else(|| Error::custom("no known kind"))?;
+        Self::deserialize_as(kind, value).map_err(Error::custom)
+    }
+}
+
+/// What names an object.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub kind: Kind,
+    /// Empty for a kind that has no namespaces.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        let namespace = if kind.is_namespaced() { namespace } else { "" };
+        Self { kind, namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+}
+
+/// As kubectl writes it: `pod/web`.
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.kind.name().to_lowercase(), self.name)
+    }
+}

@@ -1,0 +1,5 @@
+//! Tests of the built binary, with real mounts, runtimes and programs. They need root.
+
+#![allow(clippy::unwrap_used)]
+
+mod sandbox;
