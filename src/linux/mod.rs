@@ -5,6 +5,7 @@
 pub mod mount;
 pub mod mountinfo;
 pub mod remove;
+pub mod socket;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
