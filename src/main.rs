@@ -4,6 +4,7 @@
 //! `cli`, `node`, `volume` and `container`, `csi` and `image`, `manifest`, `state`, `linux`.
 
 mod cli;
+mod csi;
 mod linux;
 mod manifest;
 mod report;

@@ -1,0 +1,124 @@
+//! Calling a driver.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use tokio::sync::Mutex;
+use tonic::{Code, Status};
+
+use super::Trace;
+use super::connection::Connection;
+use super::secrets::Secrets;
+use super::wire::Call;
+use crate::linux::socket;
+
+/// A driver's socket. Clones share one connection, which carries any number of calls at once.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    socket: PathBuf,
+    trace: Option<Trace>,
+    open: Mutex<Option<(SocketIdentity, Connection)>>,
+}
+
+/// The inode and its time, since the number of a removed socket is given to the next.
+type SocketIdentity = (u64, SystemTime);
+
+impl Client {
+    /// Connects at the first call, and again whenever the driver has been replaced.
+    pub fn new(socket: PathBuf, trace: Option<Trace>) -> Self {
+        Self(Arc::new(Shared { socket, trace, open: Mutex::default() }))
+    }
+
+    /// Sends `request` once. Dropping the future cancels the call, and leaves no trace of it.
+    pub async fn call<R: Call>(
+        &self,
+        request: R,
+        timeout: Duration,
+    ) -> Result<R::Response, CallError> {
+        let (time, start) = (SystemTime::now(), Instant::now());
+        let exchange = async { self.connect().await?.call(R::PATH, &request, Some(timeout)).await };
+        let late = || {
+            let timeout = humantime::format_duration(timeout);
+            Status::deadline_exceeded(format!("no answer within {timeout}"))
+        };
+        let answer = match tokio::time::timeout(timeout, exchange).await {
+            Ok(Ok(answer)) => answer,
+            // A server resets the stream at the deadline, and its clock may be the quicker one.
+            Ok(Err(_)) if start.elapsed() >= timeout => Err(late()),
+            Ok(Err(broken)) => Err(Status::unavailable(format!("{broken:#}"))),
+            Err(_) => Err(late()),
+        };
+        let outcome = answer.map_err(|status| CallError {
+            path: R::PATH,
+            code: status.code(),
+            message: Secrets::of(&request).mask(status.message()),
+        });
+        if let Some(trace) = &self.0.trace {
+            trace.record(time, start.elapsed(), &request, &outcome);
+        }
+        outcome
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let Shared { socket, open, .. } = &*self.0;
+        let cannot_connect = || format!("cannot connect to {}", socket.display());
+        let mut open = open.lock().await;
+        // In a rolling update, the old driver still answers when the new one has taken its path.
+        let identity = identify(socket).with_context(cannot_connect)?;
+        if let Some((known, connection)) = &*open
+            && *known == identity
+            && !connection.is_closed()
+        {
+            return Ok(connection.clone());
+        }
+        let stream = socket::connect_async(socket).await.with_context(cannot_connect)?;
+        let connection = Connection::new(stream).await.with_context(cannot_connect)?;
+        *open = Some((identity, connection.clone()));
+        Ok(connection)
+    }
+}
+
+fn identify(socket: &Path) -> std::io::Result<SocketIdentity> {
+    let metadata = socket.metadata()?;
+    Ok((metadata.ino(), metadata.modified()?))
+}
+
+/// A call that failed. Its text holds none of the request's secrets.
+#[derive(Clone, Debug)]
+pub struct CallError {
+    path: &'static str,
+    code: Code,
+    pub(super) message: String,
+}
+
+impl CallError {
+    /// UNAVAILABLE also stands for a connection that failed, and for a reply that made no sense.
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    /// Whether the driver may have done the work, or may still do it. As in kubelet 1.34,
+    /// `pkg/volume/csi/csi_client.go`, any other code promises that nothing is left to undo.
+    pub fn is_uncertain(&self) -> bool {
+        use Code::{Aborted, Cancelled, DeadlineExceeded, ResourceExhausted, Unavailable};
+        matches!(
+            self.code,
+            Cancelled | DeadlineExceeded | ResourceExhausted | Aborted | Unavailable
+        )
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let method = self.path.rsplit('/').next().unwrap_or_default();
+        write!(formatter, "{method}: {:?}: {}", self.code, self.message)
+    }
+}
+
+impl std::error::Error for CallError {}

@@ -1,0 +1,59 @@
+//! Who a driver is.
+
+use super::Map;
+
+service! {
+    "csi.v1.Identity":
+    GetPluginInfo(GetPluginInfoRequest) -> GetPluginInfoResponse;
+    GetPluginCapabilities(GetPluginCapabilitiesRequest) -> GetPluginCapabilitiesResponse;
+    Probe(ProbeRequest) -> ProbeResponse;
+}
+
+messages! {
+    GetPluginInfoRequest {}
+
+    GetPluginInfoResponse {
+        #[prost(string, tag = 1)] name: String,
+        #[prost(string, tag = 2)] vendor_version: String,
+        #[prost(btree_map = "string, string", tag = 3)] manifest: Map,
+    }
+
+    GetPluginCapabilitiesRequest {}
+
+    GetPluginCapabilitiesResponse {
+        #[prost(message, repeated, tag = 1)] capabilities: Vec<PluginCapabilityEntry>,
+    }
+
+    /// Has no `service` if it is about volume expansion.
+    PluginCapabilityEntry {
+        #[prost(message, optional, tag = 1)] service: Option<PluginService>,
+    }
+
+    PluginService {
+        #[prost(enumeration = "PluginCapability", tag = 1)] r#type: i32,
+    }
+
+    ProbeRequest {}
+
+    /// A driver that does not say is ready.
+    ProbeResponse {
+        #[prost(message, optional, tag = 1)] ready: Option<bool>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum PluginCapability {
+    Unknown = 0,
+    ControllerService = 1,
+    VolumeAccessibilityConstraints = 2,
+}
+
+impl FromIterator<PluginCapability> for GetPluginCapabilitiesResponse {
+    fn from_iter<I: IntoIterator<Item = PluginCapability>>(offered: I) -> Self {
+        let wrap = |kind: PluginCapability| PluginCapabilityEntry {
+            service: Some(PluginService { r#type: kind.into() }),
+        };
+        Self { capabilities: offered.into_iter().map(wrap).collect() }
+    }
+}
