@@ -180,6 +180,15 @@ async fn registration_waits_for_the_plugin_to_listen() {
     }
 }
 
+#[tokio::test]
+async fn a_refused_plugin_may_hang_up() {
+    let (_scratch, path) = long_path();
+    let listener = socket::listen(&path).unwrap();
+    std::thread::spawn(move || listener.incoming().take(2).for_each(drop));
+    registration::notify(&path, Err("taken".to_owned())).await.unwrap();
+    registration::notify(&path, Ok(())).await.unwrap_err();
+}
+
 #[derive(prost::Message, serde::Serialize)]
 struct Check {
     #[prost(string, tag = 1)]

@@ -26,13 +26,17 @@ pub async fn get_info(socket: &Path) -> Result<PluginInfo> {
 }
 
 /// Tells the plugin that it is registered, or why it is not.
+///
+/// A refusal needs no answer: node-driver-registrar exits on hearing it.
 pub async fn notify(socket: &Path, verdict: Result<(), String>) -> Result<()> {
-    let status = RegistrationStatus {
-        plugin_registered: verdict.is_ok(),
-        error: verdict.err().unwrap_or_default(),
-    };
-    let told = call(socket, status).await.map(drop);
-    told.with_context(|| format!("cannot notify the plugin at {}", socket.display()))
+    let plugin_registered = verdict.is_ok();
+    let status = RegistrationStatus { plugin_registered, error: verdict.err().unwrap_or_default() };
+    match call(socket, status).await {
+        Err(error) if plugin_registered => {
+            Err(error.context(format!("cannot notify the plugin at {}", socket.display())))
+        }
+        _ => Ok(()),
+    }
 }
 
 async fn call<R: Call>(socket: &Path, request: R) -> Result<R::Response> {
