@@ -144,7 +144,11 @@ async fn a_trace_is_private_and_holds_no_secret() {
     assert_eq!(
         fs::read_to_string(file).unwrap().lines().map(steady).collect::<Vec<_>>(),
         [
-            json!({"method": "/csi.v1.Node/NodeGetInfo", "request": {}, "response": {"node_id": "a"}}),
+            json!({
+                "method": "/csi.v1.Node/NodeGetInfo",
+                "request": {},
+                "response": {"node_id": "a"},
+            }),
             json!({
                 "method": "/csi.v1.Node/NodePublishVolume",
                 "request": {"volume_id": "5", "secrets": {"key": "***"}},

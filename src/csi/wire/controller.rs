@@ -21,7 +21,8 @@ messages! {
         #[prost(btree_map = "string, string", tag = 4)] parameters: Map,
         #[prost(btree_map = "string, string", tag = 5)] secrets: Map,
         #[prost(message, optional, tag = 6)] volume_content_source: Option<VolumeContentSource>,
-        #[prost(message, optional, tag = 7)] accessibility_requirements: Option<TopologyRequirement>,
+        #[prost(message, optional, tag = 7)]
+        accessibility_requirements: Option<TopologyRequirement>,
     }
 
     CreateVolumeResponse {

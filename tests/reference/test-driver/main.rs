@@ -78,7 +78,7 @@ struct Driver {
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     topology: Vec<(String, String)>,
 
-    /// On each publish, write attributes/KEY, secrets/KEY and the counter `publishes` into the volume
+    /// Write attributes/KEY, secrets/KEY and the counter `publishes` into a published volume
     #[arg(long)]
     write_files: bool,
     /// Write those files straight into the target, and mount nothing

@@ -102,7 +102,9 @@ fn item() -> impl Strategy<Value = Item> {
     let headers = (any::<bool>(), any::<Option<[u8; 5]>>(), vec((name, value), 0..6));
     let kind = any::<u8>().prop_filter("headers", |kind| ![1, 5, 9].contains(kind));
     prop_oneof![
-        3 => headers.prop_map(|(end_stream, priority, fields)| Item::Headers { end_stream, priority, fields }),
+        3 => headers.prop_map(|(end_stream, priority, fields)| {
+            Item::Headers { end_stream, priority, fields }
+        }),
         1 => (kind, any::<u8>(), vec(any::<u8>(), 0..20))
             .prop_map(|(kind, flags, payload)| Item::Other { kind, flags, payload }),
     ]
@@ -119,7 +121,9 @@ proptest! {
     #[test]
     fn only_the_authority_changes(script in vec((item(), style()), 0..10), step in 1..200usize) {
         let mut encoder = Encoder::new();
-        let sent = (1..).zip(&script).map(|(stream, (item, style))| send(&mut encoder, stream, item, style));
+        let sent = (1..)
+            .zip(&script)
+            .map(|(stream, (item, style))| send(&mut encoder, stream, item, style));
         let passed = pass(&sent.collect::<Vec<_>>().concat(), step).unwrap();
         let mut passed = &passed[..];
         for (stream, (mut item, _)) in (1..).zip(script) {
@@ -135,10 +139,15 @@ proptest! {
 
     #[test]
     fn noise_is_refused_or_comes_out_as_whole_frames(
-        noise in vec((prop_oneof![Just(HEADERS), 0..10u8], any::<u8>(), vec(any::<u8>(), 0..12)), 1..4),
+        noise in vec(
+            (prop_oneof![Just(HEADERS), 0..10u8], any::<u8>(), vec(any::<u8>(), 0..12)),
+            1..4,
+        ),
     ) {
-        let sent: Vec<u8> =
-            noise.iter().flat_map(|(kind, flags, payload)| frame(*kind, *flags, 1, payload)).collect();
+        let sent: Vec<u8> = noise
+            .iter()
+            .flat_map(|(kind, flags, payload)| frame(*kind, *flags, 1, payload))
+            .collect();
         let passed = pass(&sent, 1).ok();
         prop_assert_eq!(&passed, &pass(&sent, usize::MAX).ok());
         let mut rest = passed.as_deref().unwrap_or_default();
