@@ -5,6 +5,7 @@
 
 mod cli;
 mod csi;
+mod embedded;
 mod linux;
 mod manifest;
 mod report;

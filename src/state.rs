@@ -6,6 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// Raised whenever an older mountlet would misread the folder. See `docs/state.md`.
 const FORMAT: u32 = 1;
@@ -79,6 +81,28 @@ pub fn write_atomically(path: &Path, content: &[u8], keep: Keep) -> Result<()> {
     write()
         .inspect_err(|_| drop(fs::remove_file(&draft)))
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize, keep: Keep) -> Result<()> {
+    write_atomically(path, &serde_json::to_vec(value)?, keep)
+}
+
+/// `None` if there is no such file.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let value = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        content => content.and_then(|content| Ok(serde_json::from_slice(&content)?)),
+    };
+    value.map(Some).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// The paths in a folder. One that does not exist is empty.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+    };
+    paths.with_context(|| format!("cannot list {}", folder.display()))
 }
 
 /// Creates a folder, and its parents, that only their owner can enter.

@@ -2,13 +2,21 @@
 
 #![allow(unsafe_code)]
 
+pub mod cgroup;
+pub mod interface;
 pub mod mount;
 pub mod mountinfo;
+pub mod namespace;
+pub mod path;
 pub mod remove;
 pub mod socket;
+pub mod walk;
+pub mod watch;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -22,4 +30,35 @@ pub fn fd_path(fd: impl AsFd) -> PathBuf {
 pub fn readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` keeps one descriptor open until it is dropped, with the `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Makes a folder or an empty file, with its parents, unless something is there.
+pub fn create_mount_point(path: &Path, folder: bool) -> anyhow::Result<()> {
+    let create = || match path.parent() {
+        _ if mount::open_path(path).is_ok() => Ok(()),
+        Some(parent) if !folder => {
+            std::fs::create_dir_all(parent)?;
+            std::fs::File::create_new(path).map(drop)
+        }
+        _ => std::fs::create_dir_all(path),
+    };
+    create().with_context(|| format!("cannot create the mount point {}", path.display()))
+}
+
+/// Looks for a bare name on `PATH`, and then where programs for root are, which `PATH` may lack.
+pub fn find_program(name: &Path) -> Option<PathBuf> {
+    let runs = |path: &PathBuf| {
+        path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
+    };
+    if name.components().count() > 1 {
+        return std::path::absolute(name).ok().filter(runs);
+    }
+    let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.filter_map(|folder| std::path::absolute(folder.join(name)).ok()).find(runs)
+}
+
+/// Differs after each boot.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

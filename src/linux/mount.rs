@@ -15,6 +15,7 @@ use super::{fd_path, mountinfo};
 
 pub const PRIVATE: MountPropagationFlags = MountPropagationFlags::PRIVATE;
 pub const SHARED: MountPropagationFlags = MountPropagationFlags::SHARED;
+pub const SLAVE: MountPropagationFlags = MountPropagationFlags::DOWNSTREAM;
 pub const UNBINDABLE: MountPropagationFlags = MountPropagationFlags::UNBINDABLE;
 pub const RPRIVATE: MountPropagationFlags = PRIVATE.union(MountPropagationFlags::REC);
 pub const RSHARED: MountPropagationFlags = SHARED.union(MountPropagationFlags::REC);
@@ -50,16 +51,39 @@ pub fn copy_propagation(model: &Path, target: &Path) -> Result<()> {
         .with_context(|| format!("cannot make {} a peer of {}", target.display(), model.display()))
 }
 
-/// Makes one mount read-only, and keeps its other flags.
-pub fn set_read_only(target: &Path) -> Result<()> {
+/// Adds flags such as read-only to one mount, and keeps the restrictions that it has.
+pub fn add_flags(target: &Path, flags: MountFlags) -> Result<()> {
     let remount = || {
-        // statvfs and mount agree on the values of these three.
-        let kept = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        let present = rustix::fs::statvfs(target)?.f_flag.bits() as u32;
-        let flags = MountFlags::from_bits_truncate(present) & kept;
-        rustix::mount::mount_remount(target, flags | MountFlags::BIND | MountFlags::RDONLY, "")
+        // statvfs and mount agree on the values of these.
+        let kept = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let present =
+            MountFlags::from_bits_truncate(rustix::fs::statvfs(target)?.f_flag.bits() as u32);
+        rustix::mount::mount_remount(target, flags | (present & kept) | MountFlags::BIND, "")
     };
-    remount().with_context(|| format!("cannot make {} read-only", target.display()))
+    remount().with_context(|| format!("cannot change the flags of the mount {}", target.display()))
+}
+
+/// Makes a mount read-only, and since Linux 5.12 also those below it.
+pub fn set_read_only(target: &Path) -> Result<()> {
+    if !has_recursive_read_only() {
+        return add_flags(target, MountFlags::RDONLY);
+    }
+    let attr_set = kernel::MOUNT_ATTR_RDONLY.into();
+    let change = kernel::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let (mount, flags) = (open_path(target)?, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&change));
+    // SAFETY: the kernel reads a C string, and `size` bytes of `change`.
+    let result = unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const change, size)
+    };
+    let error = (result != 0).then(io::Error::last_os_error);
+    error.map_or(Ok(()), Err).with_context(|| format!("cannot make {} read-only", target.display()))
+}
+
+/// Moves a tree of mounts. The parent of `source` must not be shared.
+pub fn relocate(source: &Path, target: &Path) -> Result<()> {
+    rustix::mount::mount_move(source, target)
+        .with_context(|| format!("cannot move a mount to {}", target.display()))
 }
 
 /// Detaches the topmost mount at `target`, with all below it. Never waits for a file system.
@@ -111,6 +135,11 @@ pub fn id_of(fd: impl AsFd) -> Result<u64> {
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd.as_fd().as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.context("/proc/self/fdinfo names no mount")
+}
+
+/// The id of the mount that `path` lies on, if it exists.
+pub fn id_at(path: &Path) -> Option<u64> {
+    id_of(open_path(path).ok()?).ok()
 }
 
 /// The mount table's entry for the mount that `path` lies on.

@@ -32,6 +32,18 @@ pub fn own() -> Result<Vec<Mount>> {
     read(Path::new("/proc/thread-self/mountinfo"))
 }
 
+/// Whether any process on the machine sees a mount that is `wanted`.
+pub fn any_process_has(wanted: impl Fn(&Mount) -> bool) -> bool {
+    let mut seen = std::collections::HashSet::new();
+    let processes =
+        std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    processes
+        .filter(|process| process.join("ns/mnt").read_link().is_ok_and(|name| seen.insert(name)))
+        .any(|process| {
+            read(&process.join("mountinfo")).is_ok_and(|table| table.iter().any(&wanted))
+        })
+}
+
 pub fn read(file: &Path) -> Result<Vec<Mount>> {
     let table = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     parse(&table).with_context(|| format!("cannot parse {}", file.display()))

@@ -1,0 +1,38 @@
+//! The small static program that mountlet carries inside its own binary.
+//!
+//! It does the jobs that outlive mountlet or run where mountlet's libraries are not. `build.rs`
+//! compiles it with `rustc` alone, so it uses no crates.
+
+mod log;
+mod monitor;
+mod sys;
+
+use std::io;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let result = match arguments.split_first() {
+        Some((job, rest)) if job == "monitor" => monitor::main(rest),
+        Some((job, _)) if job == "pause" => pause(),
+        Some((job, _)) if job == "true" => Ok(()),
+        _ => Err(io::Error::other("this program is started by mountlet")),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("mountlet: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Is PID 1 of a pod that shares its processes, until somebody connects to the socket on stdin.
+fn pause() -> io::Result<()> {
+    sys::detach();
+    sys::reap_children_unseen();
+    let (caller, _) = sys::listener_on_stdin()?.accept()?;
+    // The caller learns of the end from the close, so that is left to the exit.
+    std::mem::forget(caller);
+    Ok(())
+}

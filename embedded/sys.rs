@@ -1,0 +1,112 @@
+//! The calls into libc that `std` does not offer.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_long, c_short, c_ulong};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+pub const SIGKILL: u8 = 9;
+const SIGCHLD: c_int = 17;
+const SIG_IGN: usize = 1;
+const SIG_BLOCK: c_int = 0;
+const WNOHANG: c_int = 1;
+const POLLIN: c_short = 1;
+const F_SETFL: c_int = 4;
+const O_NONBLOCK: c_int = 0o4000;
+const O_CLOEXEC: c_int = 0o2000000;
+const PR_SET_CHILD_SUBREAPER: c_int = 36;
+const SYS_CLOSE_RANGE: c_long = 436;
+
+#[repr(C)]
+struct PollFd {
+    fd: c_int,
+    events: c_short,
+    revents: c_short,
+}
+
+#[repr(C)]
+struct SignalSet([u64; 16]);
+
+unsafe extern "C" {
+    safe fn setsid() -> c_int;
+    safe fn kill(pid: c_int, signal: c_int) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
+    fn prctl(option: c_int, ...) -> c_int;
+    fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
+    fn signal(signal: c_int, handler: usize) -> usize;
+    fn sigprocmask(how: c_int, set: &SignalSet, old: Option<&mut SignalSet>) -> c_int;
+    fn signalfd(fd: c_int, set: &SignalSet, flags: c_int) -> c_int;
+    fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
+    fn poll(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
+}
+
+fn checked(result: c_int) -> io::Result<c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Leaves the caller's session, and lets go of what the caller's own parent left open.
+/// Call it before anything is opened.
+pub fn detach() {
+    setsid();
+    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    unsafe { syscall(SYS_CLOSE_RANGE, 3 as c_ulong, c_ulong::from(u32::MAX), 0 as c_ulong) };
+}
+
+pub fn listener_on_stdin() -> io::Result<UnixListener> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Makes orphans among the descendants children of this process.
+pub fn adopt_orphans() -> io::Result<()> {
+    // SAFETY: this option takes one integer.
+    checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong) }).map(drop)
+}
+
+pub fn reap_children_unseen() {
+    // SAFETY: no handler is installed.
+    unsafe { signal(SIGCHLD, SIG_IGN) };
+}
+
+/// Blocks all signals, and returns a file that is readable when one has come. Children inherit the
+/// mask, so start them first.
+pub fn signals_as_file() -> io::Result<File> {
+    let all = SignalSet([u64::MAX; 16]);
+    // SAFETY: `all` is as large as a `sigset_t`, and the new descriptor has no other owner.
+    unsafe {
+        checked(sigprocmask(SIG_BLOCK, &all, None))?;
+        Ok(File::from_raw_fd(checked(signalfd(-1, &all, O_NONBLOCK | O_CLOEXEC))?))
+    }
+}
+
+pub fn send_signal(pid: u32, signal: u8) {
+    kill(pid.cast_signed(), signal.into());
+}
+
+/// A child that has ended, if there is one.
+pub fn reap() -> Option<(u32, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: the call writes one integer.
+    let pid = unsafe { waitpid(-1, &mut status, WNOHANG) };
+    (pid > 0).then(|| (pid.cast_unsigned(), ExitStatus::from_raw(status)))
+}
+
+pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    // SAFETY: this command takes one integer.
+    checked(unsafe { fcntl(fd.as_fd().as_raw_fd(), F_SETFL, O_NONBLOCK) }).map(drop)
+}
+
+/// Sleeps until one of `fds` can be read or has been closed.
+pub fn wait_readable<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> io::Result<()> {
+    let entry = |fd: BorrowedFd<'_>| PollFd { fd: fd.as_raw_fd(), events: POLLIN, revents: 0 };
+    let mut fds: Vec<PollFd> = fds.into_iter().map(entry).collect();
+    // SAFETY: the pointer and the count describe `fds`.
+    match checked(unsafe { poll(fds.as_mut_ptr(), fds.len() as c_ulong, -1) }) {
+        Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(()),
+    }
+}

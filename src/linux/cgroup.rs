@@ -1,0 +1,114 @@
+//! A container's control group, which lies at the top of each hierarchy. The runtime makes it.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, Signal};
+
+const TOP: &str = "/sys/fs/cgroup";
+/// How long killed processes get to go. One that waits on a dead disk never does.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Whether the machine has cgroup v2 alone.
+pub fn is_unified() -> bool {
+    HIERARCHIES.first().is_some_and(|first| first == Path::new(TOP))
+}
+
+static HIERARCHIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    if Path::new(TOP).join("cgroup.controllers").exists() {
+        vec![TOP.into()]
+    } else {
+        children(Path::new(TOP))
+    }
+});
+
+fn children(group: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(group).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path()).collect()
+}
+
+/// Whether the machine can enforce limits of `controller`, such as `memory`.
+pub fn has_controller(controller: &str) -> bool {
+    if !is_unified() {
+        return Path::new(TOP).join(controller).join("cgroup.procs").exists();
+    }
+    let available = fs::read_to_string(Path::new(TOP).join("cgroup.controllers"));
+    available.is_ok_and(|names| names.split_whitespace().any(|name| name == controller))
+}
+
+/// Whether a memory limit can also cover swap.
+pub fn can_limit_swap() -> bool {
+    if is_unified() {
+        // The top group has no such file of its own.
+        children(Path::new(TOP)).iter().any(|group| group.join("memory.swap.max").exists())
+    } else {
+        Path::new(TOP).join("memory/memory.memsw.limit_in_bytes").exists()
+    }
+}
+
+/// Whether the kernel has killed a process of the group for lack of memory.
+pub fn saw_out_of_memory(name: &str) -> bool {
+    let file = if is_unified() {
+        format!("{TOP}/{name}/memory.events")
+    } else {
+        format!("{TOP}/memory/{name}/memory.oom_control")
+    };
+    let counters = fs::read_to_string(file).unwrap_or_default();
+    counters.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+}
+
+/// Kills what is left in the group, and removes it. It need not exist.
+pub fn remove(name: &str) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    HIERARCHIES.iter().try_for_each(|hierarchy| remove_group(&hierarchy.join(name), deadline))
+}
+
+fn remove_group(group: &Path, deadline: Instant) -> Result<()> {
+    loop {
+        match fs::remove_dir(group) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+            Err(error) if error.kind() != io::ErrorKind::NotFound && group.exists() => {
+                return Err(error).with_context(|| format!("cannot remove {}", group.display()));
+            }
+            _ => return Ok(()),
+        }
+        if Instant::now() > deadline {
+            bail!("the processes in {} do not end; one may wait on a dead mount", group.display());
+        }
+        kill_members(group);
+        children(group).iter().try_for_each(|child| remove_group(child, deadline))?;
+    }
+}
+
+/// Kills the group's processes, and waits a moment for one of them to end.
+fn kill_members(group: &Path) {
+    let members = || -> Vec<Pid> {
+        let listed = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+        listed.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    };
+    let open = |pid| Some((pid, rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?));
+    let mut processes: Vec<_> = members().into_iter().filter_map(open).collect();
+    // An id may have passed to another process before it was opened.
+    let still_members = members();
+    processes.retain(|(pid, _)| still_members.contains(pid));
+    for (_, process) in &processes {
+        let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+    }
+    let mut ends: Vec<_> = processes.iter().map(|(_, fd)| PollFd::new(fd, PollFlags::IN)).collect();
+    // A group also stays busy for an instant after its last process has left the list.
+    let milliseconds = if ends.is_empty() { 1 } else { 500 };
+    let timeout = Timespec { tv_sec: 0, tv_nsec: milliseconds * 1_000_000 };
+    let _ = rustix::event::poll(&mut ends, Some(&timeout));
+}
+
+/// The names of the groups that a process is in, without their leading `/`.
+pub fn of_process(pid: i32) -> Vec<String> {
+    let table = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    table.lines().filter_map(|line| Some(line.split_once(":/")?.1.to_owned())).collect()
+}

@@ -1,0 +1,61 @@
+//! Namespaces that no process has to hold open.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+
+use super::mount;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Namespace {
+    Network,
+    Ipc,
+    /// Is entered by the children of the thread, and can be pinned once it has one.
+    Pid,
+}
+
+impl Namespace {
+    /// Moves the calling thread into a new namespace. Call it within [`on_own_thread`].
+    pub fn unshare(self) -> Result<()> {
+        let flag = match self {
+            Self::Network => UnshareFlags::NEWNET,
+            Self::Ipc => UnshareFlags::NEWIPC,
+            Self::Pid => UnshareFlags::NEWPID,
+        };
+        // SAFETY: only `UnshareFlags::FILES` is unsafe, as it parts a thread from its descriptors.
+        unsafe { rustix::thread::unshare_unsafe(flag) }
+            .with_context(|| format!("cannot make a {self:?} namespace"))
+    }
+
+    /// Keeps the calling thread's namespace alive, by a mount on the new file `pin`.
+    pub fn pin(self, pin: &Path) -> Result<()> {
+        let name = match self {
+            Self::Network => "net",
+            Self::Ipc => "ipc",
+            Self::Pid => "pid_for_children",
+        };
+        File::create(pin).with_context(|| format!("cannot create {}", pin.display()))?;
+        mount::bind(&Path::new("/proc/thread-self/ns").join(name), pin)
+    }
+}
+
+/// Runs `work` on a thread that ends with it, so that it may change namespaces.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| anyhow!("a thread panicked"))?
+    })
+}
+
+/// Runs `work` in the network namespace that is pinned at `pin`.
+pub fn in_network<T: Send>(pin: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let namespace = File::open(pin).with_context(|| format!("cannot open {}", pin.display()))?;
+    on_own_thread(|| {
+        let kind = Some(LinkNameSpaceType::Network);
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
+        work()
+    })
+}
