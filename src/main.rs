@@ -6,6 +6,7 @@
 mod cli;
 mod csi;
 mod embedded;
+mod image;
 mod linux;
 mod manifest;
 mod report;

@@ -1,5 +1,7 @@
 //! Arguments and output. The work is done by the layers below.
 
+mod image;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -20,7 +22,11 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Pull, load, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
+}
 
 pub fn main() -> ExitCode {
     dispatch(Cli::parse()).unwrap_or_else(|error| {
@@ -30,7 +36,9 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Image(command) => image::run(&root, command),
+    }
 }
 
 /// Runs `future` on this thread. One thread is enough, as all that can block goes to a pool.
