@@ -160,6 +160,18 @@ impl Object {
         };
         Some((template.spec.as_ref()?, "spec.template.spec"))
     }
+
+    pub fn pod_spec_mut(&mut self) -> Option<&mut PodSpec> {
+        let template = match self {
+            Self::Pod(pod) => return Arc::make_mut(pod).spec.as_mut(),
+            Self::Job(job) => &mut Arc::make_mut(job).spec.as_mut()?.template,
+            Self::DaemonSet(set) => &mut Arc::make_mut(set).spec.as_mut()?.template,
+            Self::Deployment(deployment) => &mut Arc::make_mut(deployment).spec.as_mut()?.template,
+            Self::StatefulSet(set) => &mut Arc::make_mut(set).spec.as_mut()?.template,
+            _ => return None,
+        };
+        template.spec.as_mut()
+    }
 }
 
 /// Reads what mountlet itself wrote. Manifests take the strict way, through `load`.
