@@ -1,5 +1,6 @@
 //! Arguments and output. The work is done by the layers below.
 
+mod check;
 mod image;
 
 use std::path::PathBuf;
@@ -23,6 +24,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Validate manifests as the Kubernetes API server does
+    Check(check::Args),
     /// Pull, load, list and remove images
     #[command(subcommand)]
     Image(image::Command),
@@ -37,6 +40,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     match command {
+        Command::Check(args) => check::run(args),
         Command::Image(command) => image::run(&root, command),
     }
 }

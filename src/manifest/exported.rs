@@ -141,7 +141,10 @@ impl Dropped {
     }
 }
 
-fn remove_keys(map: &mut Option<std::collections::BTreeMap<String, String>>, keys: &[&str]) -> bool {
+fn remove_keys(
+    map: &mut Option<std::collections::BTreeMap<String, String>>,
+    keys: &[&str],
+) -> bool {
     let Some(entries) = map else { return false };
     let before = entries.len();
     entries.retain(|key, _| !keys.contains(&key.as_str()));

@@ -25,10 +25,7 @@ const OTHER_KINDS: &[(&str, &[&str])] = &[
     ),
     ("apps/v1", &["ControllerRevision", "ReplicaSet"]),
     ("batch/v1", &["CronJob"]),
-    (
-        "rbac.authorization.k8s.io/v1",
-        &["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"],
-    ),
+    ("rbac.authorization.k8s.io/v1", &["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"]),
     (
         "storage.k8s.io/v1",
         &["CSINode", "CSIStorageCapacity", "VolumeAttachment", "VolumeAttributesClass"],

@@ -144,7 +144,8 @@ impl Loader<'_> {
     }
 
     fn skip_kustomization(&mut self, file: &str) {
-        let notice = format!("skipped the kustomization {file}; render it with `kubectl kustomize`");
+        let notice =
+            format!("skipped the kustomization {file}; render it with `kubectl kustomize`");
         self.manifests.notices.push(notice);
     }
 
@@ -159,7 +160,8 @@ impl Loader<'_> {
         if api_version.starts_with("kustomize.config.k8s.io/") {
             self.skip_kustomization(&source.file);
         } else if api_version == kind_config::API_VERSION {
-            let notice = format!("skipped the kind cluster in {}; it goes with --config", source.file);
+            let notice =
+                format!("skipped the kind cluster in {}; it goes with --config", source.file);
             self.manifests.notices.push(notice);
         } else if let Some(item_kind) = kind.strip_suffix("List")
             && (tree.get("items").is_some() || tree.get("spec").is_none())
@@ -177,7 +179,10 @@ impl Loader<'_> {
             let at = faults.root().child(key);
             match (key.as_str(), &node.value) {
                 ("items", Value::List(items)) => items.iter().for_each(|item| {
-                    self.document(Source { file: source.file.clone(), tree: item.clone() }, implied);
+                    self.document(
+                        Source { file: source.file.clone(), tree: item.clone() },
+                        implied,
+                    );
                 }),
                 ("apiVersion" | "kind" | "metadata", _) | ("items", Value::Null) => {}
                 ("items", other) => at.refuse(format!("must be a list, not {}", other.type_name())),

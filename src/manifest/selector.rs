@@ -21,15 +21,17 @@ pub fn matches_node(
     node_name: &str,
     labels: &BTreeMap<String, String>,
 ) -> bool {
-    selector.node_selector_terms.iter().any(|NodeSelectorTerm { match_expressions, match_fields }| {
-        let label = |key: &str| labels.get(key).map(String::as_str);
-        let field = |key: &str| (key == "metadata.name").then_some(node_name);
-        let on_labels = items(match_expressions).iter().map(|rule| (rule, label(&rule.key)));
-        let on_fields = items(match_fields).iter().map(|rule| (rule, field(&rule.key)));
-        let mut rules = on_labels.chain(on_fields).peekable();
-        rules.peek().is_some()
-            && rules.all(|(rule, actual)| holds(actual, &rule.operator, items(&rule.values)))
-    })
+    selector.node_selector_terms.iter().any(
+        |NodeSelectorTerm { match_expressions, match_fields }| {
+            let label = |key: &str| labels.get(key).map(String::as_str);
+            let field = |key: &str| (key == "metadata.name").then_some(node_name);
+            let on_labels = items(match_expressions).iter().map(|rule| (rule, label(&rule.key)));
+            let on_fields = items(match_fields).iter().map(|rule| (rule, field(&rule.key)));
+            let mut rules = on_labels.chain(on_fields).peekable();
+            rules.peek().is_some()
+                && rules.all(|(rule, actual)| holds(actual, &rule.operator, items(&rule.values)))
+        },
+    )
 }
 
 fn holds(actual: Option<&str>, operator: &str, values: &[String]) -> bool {

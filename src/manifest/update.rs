@@ -56,13 +56,17 @@ fn forbidden_change(kind: Kind, old: &Value, new: &Value) -> Option<(String, &'s
             ];
             let may_be_added = [
                 ("spec.nodeAffinity", &old_spec["nodeAffinity"]),
-                ("spec.csi.controllerExpandSecretRef", &old_spec["csi"]["controllerExpandSecretRef"]),
+                (
+                    "spec.csi.controllerExpandSecretRef",
+                    &old_spec["csi"]["controllerExpandSecretRef"],
+                ),
             ];
             free.extend(may_be_added.iter().filter(|(_, old)| old.is_null()).map(|it| it.0));
             fixed_but(&free)
         }
         Kind::PersistentVolumeClaim => {
-            let mut free = vec!["spec.resources.requests.storage", "spec.volumeAttributesClassName"];
+            let mut free =
+                vec!["spec.resources.requests.storage", "spec.volumeAttributesClassName"];
             let may_be_added = [
                 ("spec.volumeName", &old_spec["volumeName"]),
                 ("spec.storageClassName", &old_spec["storageClassName"]),
@@ -157,8 +161,9 @@ fn difference(path: &str, old: &Value, new: &Value, free: &[&str]) -> Option<Str
     match (old, new) {
         (Value::Object(_), Value::Object(_) | Value::Null) | (Value::Null, Value::Object(_)) => {
             let mut keys = [old, new].into_iter().filter_map(Value::as_object).flatten();
-            let inner = keys
-                .find_map(|(key, _)| difference(&format!("{path}.{key}"), &old[key], &new[key], free));
+            let inner = keys.find_map(|(key, _)| {
+                difference(&format!("{path}.{key}"), &old[key], &new[key], free)
+            });
             // An empty string is a value in a map, and an empty map is a volume's source.
             let keys = |it: &Value| it.as_object().map_or(0, serde_json::Map::len);
             let is_data = matches!(path, "data" | "binaryData" | "parameters");

@@ -93,11 +93,8 @@ fn unicode(bytes: Vec<u8>) -> Result<String, SyntaxError> {
 /// The documents of `text` that are not empty. A broken one does not hide those after it.
 pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
     let text = text.trim_start_matches('\u{feff}');
-    let mut documents = if text.trim_start().starts_with('{') {
-        json_or_yaml(text)
-    } else {
-        yaml::parse(text)
-    };
+    let mut documents =
+        if text.trim_start().starts_with('{') { json_or_yaml(text) } else { yaml::parse(text) };
     documents.retain(|document| !matches!(document, Ok(Node { value: Value::Null, .. })));
     documents
 }

@@ -168,7 +168,7 @@ impl<'a> Reader<'a> {
             if matches!(event, Event::MappingEnd { .. }) {
                 break;
             }
-            let is_merge = event.scalar() == Some(("<<", ScalarStyle::Plain));
+            let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
             let key = map.adopt(self.node(event, line, depth + 1)?);
             let (event, value_line) = self.next()?;
             let value = map.adopt(self.node(event, value_line, depth + 1)?).value;
@@ -213,7 +213,9 @@ fn resolve(
     let standard_tag = tag.and_then(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:"));
     let mismatch = || SyntaxError::new(line, "the value does not fit its !! tag");
     let value = match standard_tag.as_deref() {
-        None if tag.is_none() && style == ScalarStyle::Plain => scalar::resolve(text),
+        None if tag.is_none() && matches!(style, ScalarStyle::Plain { .. }) => {
+            scalar::resolve(text)
+        }
         Some("binary") => {
             let encoded: String = text.split_whitespace().collect();
             let bytes = base64::prelude::BASE64_STANDARD.decode(encoded).map_err(|_| mismatch())?;
