@@ -13,6 +13,13 @@ use crate::{report, state};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Download images from their registries
+    #[command(after_help = "Example:\n  mountlet image pull busybox:1.37 localhost:5000/app")]
+    Pull {
+        /// Names, with a tag or a digest
+        #[arg(required = true, value_name = "REF")]
+        references: Vec<String>,
+    },
     /// Add the images in an OCI archive, an OCI layout folder or a `docker save` archive
     #[command(after_help = "Examples:
   mountlet image load app.tar.gz
@@ -53,6 +60,9 @@ pub enum Format {
 pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
     let store = Store::new(&state::Root::open(root)?);
     match command {
+        Command::Pull { references } => {
+            return Ok(for_each(&references, |name| print(&super::block_on(store.pull(name))?)));
+        }
         Command::Load { file, input, name } => {
             let path = file.or(input).unwrap_or_else(|| "-".into());
             ensure!(

@@ -124,7 +124,7 @@ impl<R: BufRead> Entries<R> {
             self.copy(length, file)?;
             end = offset.saturating_add(length);
         }
-        if end != layout.size {
+        if layout.extents != [(0, layout.size)] {
             file.set_len(layout.size)?;
         }
         Ok(())

@@ -173,6 +173,7 @@ fn list_docker(archive: &Archive) -> Result<Vec<Listed>> {
             images.push(image.clone());
         }
         for name in saved.repo_tags {
+            let name = name.parse::<Reference>()?.to_string();
             images.push(Listed { label: Some(name), ..image.clone() });
         }
     }

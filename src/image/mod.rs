@@ -4,15 +4,20 @@
 
 mod archive;
 mod compression;
+mod credentials;
 mod digest;
 mod entries;
 mod install;
 mod load;
 mod oci;
+mod progress;
 mod prune;
+mod pull;
 mod reference;
+mod registry;
 mod scratch;
 mod store;
+mod transport;
 mod tree;
 mod unpack;
 
@@ -23,8 +28,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use reference::Reference;
+use crate::report;
+use reference::{LOCAL_ONLY, Reference};
 pub use store::{Store, Tag};
+use transport::Unreachable;
 
 /// An unpacked image. Its layers stay on disk while this value, or a pin of it, exists.
 #[derive(Clone, Debug)]
@@ -89,13 +96,35 @@ impl Store {
         pull_secrets: &[Vec<u8>],
     ) -> Result<Image> {
         let reference: Reference = reference.parse()?;
-        let _ = (policy, pull_secrets);
+        let may_ask = policy != PullPolicy::Never && reference.registry != LOCAL_ONLY;
         match self.find(&reference)? {
-            Some((_, image)) => Ok(image),
-            None => {
-                bail!("image {reference} is not in the store; add it with `mountlet image load`")
+            Some((tag, image)) if policy != PullPolicy::Always || tag.loaded || !may_ask => {
+                return Ok(image);
             }
+            None if policy == PullPolicy::Never => bail!(
+                "image {reference} is not in the store, and imagePullPolicy is Never; \
+                 add it with `mountlet image load` or `mountlet image pull`"
+            ),
+            _ => {}
         }
+        // Boxed, so that the many calls that end above do not carry a pull's state.
+        let pulled = Box::pin(self.pull_reference(&reference, pull_secrets)).await;
+        if let Err(error) = &pulled
+            && error.is::<Unreachable>()
+            && let Some((_, image)) = self.find(&reference)?
+        {
+            report::warning(format!("using {reference} as it is in the store: {error:#}"));
+            return Ok(image);
+        }
+        pulled.with_context(|| format!("cannot pull {reference}"))
+    }
+
+    /// Brings an image up to date with its registry, whatever the store has. Returns its whole name.
+    pub async fn pull(&self, reference: &str) -> Result<String> {
+        let reference: Reference = reference.parse()?;
+        let pulled = self.pull_reference(&reference, &[]).await;
+        pulled.with_context(|| format!("cannot pull {reference}"))?;
+        Ok(reference.to_string())
     }
 }
 
@@ -106,3 +135,6 @@ fn require_root() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

@@ -9,6 +9,8 @@ use anyhow::{Context, Error, Result, ensure};
 use super::digest::Digest;
 
 pub const DOCKER_HUB: &str = "docker.io";
+/// Without a port, this is no registry: it marks images that were built on this machine.
+pub const LOCAL_ONLY: &str = "localhost";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {

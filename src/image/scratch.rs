@@ -20,8 +20,13 @@ impl Scratch {
     /// Waits until nobody else has the folder `path`, and takes it, empty.
     pub fn claim(path: PathBuf) -> Result<Self> {
         let cannot_lock = || format!("cannot lock {}", path.display());
+        state::create_private_dir(path.parent().with_context(cannot_lock)?)?;
+        // At each step, the last owner may remove the folder.
         loop {
-            state::create_private_dir(&path)?;
+            match fs::create_dir(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => created.with_context(cannot_lock)?,
+            }
             let lock = match File::open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 lock => lock.with_context(cannot_lock)?,

@@ -174,7 +174,7 @@ impl Store {
 
     /// Shuts out others who change tags or records, or prune. Never held for long.
     pub(super) fn lock(&self) -> Result<File> {
-        let is_new = !self.folder(SCRATCH).exists();
+        let is_new = !self.folder(TAGS).exists();
         for name in [TAGS, RECORDS, LAYERS, PINS, SCRATCH] {
             state::create_private_dir(&self.folder(name))?;
         }

@@ -2,5 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod image;
+mod image_fixtures;
+mod image_pull;
 mod sandbox;
 mod test_driver;
