@@ -1,8 +1,7 @@
 //! What the API server does with one object: decode, name, default, validate.
 
-use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::batch::v1::CronJob;
-use k8s_openapi::api::core::v1::ReplicationController;
+use std::sync::Arc;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
 
@@ -10,7 +9,7 @@ use super::decode::Decoder;
 use super::exported::Dropped;
 use super::field::Field;
 use super::text::Node;
-use super::{Kind, Object, defaults, text_of};
+use super::{Kind, Object, defaults, text_of, validate};
 
 pub struct Admission<'a> {
     /// kubectl's `-n`.
@@ -29,6 +28,10 @@ impl Admission<'_> {
             self.dropped.strip_refused(&mut object);
         }
         defaults::object(&mut object);
+        validate::object(&object, &self.at);
+        if let Object::Secret(secret) = &mut object {
+            Arc::make_mut(secret).string_data = None;
+        }
         if is_exported {
             self.dropped.strip_object(&mut object);
         }
@@ -38,16 +41,20 @@ impl Admission<'_> {
     /// Validates the kinds that hold a pod, but that mountlet does not run.
     pub fn check_only(&self, kind: &str, tree: &Node) {
         match kind {
-            "CronJob" => self.check::<CronJob>(tree, defaults::cron_job),
-            "ReplicaSet" => self.check::<ReplicaSet>(tree, defaults::replica_set),
+            "CronJob" => self.check(tree, defaults::cron_job, validate::cron_job),
+            "ReplicaSet" => self.check(tree, defaults::replica_set, validate::replica_set),
             "ReplicationController" => {
-                self.check::<ReplicationController>(tree, defaults::replication_controller);
+                self.check(
+                    tree,
+                    defaults::replication_controller,
+                    validate::replication_controller,
+                );
             }
             _ => {}
         }
     }
 
-    fn check<T>(&self, tree: &Node, defaults: fn(&mut T))
+    fn check<T>(&self, tree: &Node, defaults: fn(&mut T), validate: fn(&T, &Field))
     where
         T: DeserializeOwned + k8s_openapi::Metadata<Ty = ObjectMeta>,
     {
@@ -55,6 +62,7 @@ impl Admission<'_> {
             Ok(mut object) => {
                 self.identify(object.metadata_mut(), true);
                 defaults(&mut object);
+                validate(&object, &self.at);
             }
             Err(error) => self.at.refuse(error.to_string()),
         }

@@ -45,10 +45,6 @@ pub struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    pub fn path(&self) -> &str {
-        &self.path
-    }
-
     pub fn child(&self, name: &str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         self.extend(&[dot, name].concat())

@@ -18,6 +18,7 @@ mod quantity;
 pub mod selector;
 mod text;
 mod update;
+mod validate;
 
 pub use load::{Document, Manifests, load};
 pub use object::{Key, Kind, Object, Resource};

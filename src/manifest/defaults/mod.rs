@@ -51,9 +51,10 @@ fn unset_if_empty<T: Default + PartialEq>(field: &mut Option<T>) {
     field.take_if(|value| *value == T::default());
 }
 
+/// `stringData` stays until it has been validated.
 fn secret(secret: &mut Secret) {
     fill(&mut secret.type_, "Opaque");
-    for (key, value) in secret.string_data.take().into_iter().flatten() {
+    for (key, value) in secret.string_data.clone().into_iter().flatten() {
         secret.data.get_or_insert_default().insert(key, ByteString(value.into_bytes()));
     }
 }
