@@ -5,6 +5,7 @@
 
 mod cli;
 mod csi;
+mod diagnose;
 mod embedded;
 mod image;
 mod linux;

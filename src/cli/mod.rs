@@ -1,7 +1,10 @@
 //! Arguments and output. The work is done by the layers below.
 
 mod check;
+mod explain;
 mod image;
+mod mounts;
+mod output;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,6 +29,10 @@ struct Cli {
 enum Command {
     /// Validate manifests as the Kubernetes API server does
     Check(check::Args),
+    /// Draw the mount table as a tree, with the directions that mounts travel in
+    Mounts(mounts::Args),
+    /// Say where a mount would appear, why it does not arrive, or who keeps it busy
+    Explain(explain::Args),
     /// Pull, load, list and remove images
     #[command(subcommand)]
     Image(image::Command),
@@ -41,6 +48,8 @@ pub fn main() -> ExitCode {
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Check(args) => check::run(args),
+        Command::Mounts(args) => mounts::run(args),
+        Command::Explain(args) => explain::run(args),
         Command::Image(command) => image::run(&root, command),
     }
 }

@@ -8,6 +8,8 @@ pub mod mount;
 pub mod mountinfo;
 pub mod namespace;
 pub mod path;
+pub mod probe;
+pub mod process;
 pub mod remove;
 pub mod socket;
 pub mod walk;

@@ -5,5 +5,6 @@
 mod image;
 mod image_fixtures;
 mod image_pull;
+mod model;
 mod sandbox;
 mod test_driver;

@@ -1,0 +1,18 @@
+//! Why a mount does not arrive, multiplies or cannot be removed.
+//!
+//! `model` holds the kernel's rules. `findings` plays manifests through it; `machine` fills it from
+//! a live machine, for all the rest.
+
+mod explain;
+mod holders;
+mod machine;
+mod model;
+mod owner;
+pub mod text;
+mod tree;
+
+pub use explain::explain;
+pub use holders::holders;
+pub use machine::{Machine, resolve};
+pub use owner::Owner;
+pub use tree::Tree;

@@ -1,0 +1,103 @@
+//! What `/proc` says of other processes. Nothing here waits for a file system that they use.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Process(pub i32);
+
+/// A file that a process keeps in use.
+pub struct Use {
+    /// Such as "has open".
+    pub how: &'static str,
+    pub path: PathBuf,
+}
+
+impl Process {
+    pub fn own() -> Self {
+        Self(rustix::process::getpid().as_raw_nonzero().get())
+    }
+
+    /// Lowest id first.
+    pub fn all() -> Vec<Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut all: Vec<_> = pids.map(Self).collect();
+        all.sort_unstable();
+        all
+    }
+
+    pub fn file(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.0).into()
+    }
+
+    pub fn command(self) -> String {
+        let name = fs::read(self.file("comm")).unwrap_or_default();
+        String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
+    }
+
+    /// The inode number of its namespace of one kind, such as `mnt`. A kernel thread, like a
+    /// process that has ended, gives `NotFound`.
+    pub fn namespace(self, kind: &str) -> io::Result<u64> {
+        self.file("exe").read_link()?;
+        let link = self.file("ns").join(kind).read_link()?;
+        let number = link.to_str().and_then(|link| link.split(['[', ']']).nth(1)?.parse().ok());
+        number.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    /// Where its `/` is in its mount namespace, which is elsewhere only after a `chroot`.
+    pub fn root(self) -> PathBuf {
+        self.file("root").read_link().unwrap_or_else(|_| "/".into())
+    }
+
+    pub fn variable(self, name: &str) -> Option<String> {
+        let environment = fs::read(self.file("environ")).ok()?;
+        let mut entries = environment.split(|&byte| byte == 0);
+        let value = entries.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(value).into_owned())
+    }
+
+    /// What it uses of the file system `device`, whose mounts are those that `is_mount` accepts.
+    /// Neither test is enough: a detached mount is in no table, and btrfs has many devices.
+    pub fn uses(self, device: (u32, u32), is_mount: impl Fn(u64) -> bool) -> Vec<Use> {
+        let own = [("has its root at", "root"), ("works in", "cwd"), ("runs", "exe")];
+        let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
+        let links = own.into_iter().map(|(how, name)| (how, self.file(name)));
+        let links = links.chain(open.map(|entry| ("has open", entry.path())));
+        let lies_there = |link: &Path| {
+            // With no field asked for, even a FUSE mount that is closed to root answers.
+            let status =
+                rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+            status.is_ok_and(|it| {
+                (it.stx_dev_major, it.stx_dev_minor) == device || is_mount(it.stx_mnt_id)
+            })
+        };
+        let mut uses: Vec<_> = links
+            .filter(|(_, link)| lies_there(link))
+            .filter_map(|(how, link)| Some(Use { how, path: link.read_link().ok()? }))
+            .collect();
+        for path in self.mapped_files(device) {
+            if !uses.iter().any(|known| known.path == path) {
+                uses.push(Use { how: "has mapped", path });
+            }
+        }
+        uses
+    }
+
+    fn mapped_files(self, (major, minor): (u32, u32)) -> Vec<PathBuf> {
+        let device = format!("{major:02x}:{minor:02x}");
+        let maps = fs::read(self.file("maps")).unwrap_or_default();
+        let file = |line: &[u8]| {
+            let mut fields = line.splitn(6, |&byte| byte == b' ');
+            (fields.nth(3)? == device.as_bytes()).then_some(())?;
+            let path = fields.nth(1)?.trim_ascii_start();
+            Some(OsStr::from_bytes(path).into())
+        };
+        maps.split(|&byte| byte == b'\n').filter_map(file).collect()
+    }
+}
