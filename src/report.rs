@@ -8,6 +8,11 @@ pub fn notice(message: impl Display) {
     write("notice", message);
 }
 
+/// Something that may be a fault, depending on what mountlet cannot see.
+pub fn note(message: impl Display) {
+    write("note", message);
+}
+
 /// Something that is probably not what the user meant.
 pub fn warning(message: impl Display) {
     write("warning", message);

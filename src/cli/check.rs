@@ -1,22 +1,26 @@
 //! `mountlet check`
 
-use std::io::Write;
+use std::fmt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{ArgGroup, ValueEnum};
+use clap::ArgGroup;
 use serde::Serialize;
 
+use super::output::Format;
+use crate::diagnose::text::count;
+use crate::diagnose::{self, Finding, Severity};
 use crate::manifest::{self, Manifests, Problem, kind_config};
 
 const EXAMPLES: &str = "\
 Exits 0 if everything is valid, and 1 if not. Needs no root, and changes nothing.
+A hazard ends with its [code]. To silence it, annotate the object: mountlet.dev/ignore: CODE,CODE
 
 Examples:
   mountlet check pod.yaml
   mountlet check deploy/ --config kind.yaml
-  helm template ./chart | mountlet check - -o json";
+  helm template ./chart | mountlet check --strict - -o json";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group(ArgGroup::new("input").required(true).multiple(true)))]
@@ -37,14 +41,13 @@ pub struct Args {
     #[arg(long, value_name = "FILE", group = "input")]
     config: Option<PathBuf>,
 
-    /// Print the result in this format
-    #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
-}
+    /// Also fail on a warning or a note
+    #[arg(long)]
+    strict: bool,
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Json,
+    /// The format of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
 }
 
 #[derive(Serialize)]
@@ -52,45 +55,51 @@ struct Verdict<'a> {
     valid: bool,
     objects: Vec<manifest::Key>,
     problems: &'a [Problem],
+    findings: &'a [Finding],
     notices: &'a [String],
 }
 
-pub fn run(Args { paths, filename, namespace, config, output }: Args) -> Result<ExitCode> {
+pub fn run(Args { paths, filename, namespace, config, strict, output }: Args) -> Result<ExitCode> {
     let paths = [filename, paths].concat();
     let mut manifests = if paths.is_empty() {
         Manifests::default()
     } else {
         manifest::load(&paths, namespace.as_deref())
     };
-    match config.as_deref().map(kind_config::load) {
-        Some(Ok(cluster)) => manifests.notices.extend(cluster.notice),
-        Some(Err(problems)) => manifests.problems.extend(problems),
-        None => {}
-    }
+    let cluster = config.and_then(|file| {
+        kind_config::load(&file).map_err(|problems| manifests.problems.extend(problems)).ok()
+    });
+    manifests.notices.extend(cluster.as_ref().and_then(|cluster| cluster.notice.clone()));
+    let findings = diagnose::findings(&manifests, cluster.as_ref());
     let verdict = Verdict {
         valid: manifests.problems.is_empty(),
         objects: manifests.documents.iter().map(|document| document.object.key()).collect(),
         problems: &manifests.problems,
+        findings: &findings,
         notices: &manifests.notices,
     };
-    let result = match output {
-        Some(Format::Json) => serde_json::to_string_pretty(&verdict)?,
-        None => {
-            manifests.report();
-            summary(&verdict)
-        }
-    };
-    // The exit code still tells the result to a reader that has gone.
-    let _ = writeln!(std::io::stdout(), "{result}");
-    Ok(if verdict.valid { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    if let Format::Text = output {
+        manifests.report();
+        findings.iter().for_each(Finding::report);
+    }
+    output.print(&verdict)?;
+    let passes = verdict.valid && (findings.is_empty() || !strict);
+    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn summary(verdict: &Verdict) -> String {
-    match (verdict.problems.len(), verdict.objects.len()) {
-        (0, 0) => "valid".to_owned(),
-        (0, 1) => "valid: 1 object".to_owned(),
-        (0, objects) => format!("valid: {objects} objects"),
-        (1, _) => "invalid: 1 problem".to_owned(),
-        (problems, _) => format!("invalid: {problems} problems"),
+impl fmt::Display for Verdict<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.problems.len(), self.objects.len()) {
+            (0, 0) => write!(out, "valid")?,
+            (0, objects) => write!(out, "valid: {}", count(objects, "object"))?,
+            (problems, _) => write!(out, "invalid: {}", count(problems, "problem"))?,
+        }
+        for (severity, noun) in [(Severity::Warning, "warning"), (Severity::Note, "note")] {
+            match self.findings.iter().filter(|finding| finding.severity == severity).count() {
+                0 => {}
+                found => write!(out, ", {}", count(found, noun))?,
+            }
+        }
+        writeln!(out)
     }
 }

@@ -27,7 +27,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Validate manifests as the Kubernetes API server does
+    /// Validate manifests as the Kubernetes API server does, and find hazardous mounts
     Check(check::Args),
     /// Draw the mount table as a tree, with the directions that mounts travel in
     Mounts(mounts::Args),

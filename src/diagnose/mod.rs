@@ -4,6 +4,7 @@
 //! a live machine, for all the rest.
 
 mod explain;
+mod findings;
 mod holders;
 mod machine;
 mod model;
@@ -12,6 +13,7 @@ pub mod text;
 mod tree;
 
 pub use explain::explain;
+pub use findings::{Finding, Severity, findings};
 pub use holders::holders;
 pub use machine::{Machine, resolve};
 pub use owner::Owner;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
 
@@ -38,34 +39,38 @@ impl Admission<'_> {
         Some(object)
     }
 
-    /// Validates the kinds that hold a pod, but that mountlet does not run.
-    pub fn check_only(&self, kind: &str, tree: &Node) {
-        match kind {
-            "CronJob" => self.check(tree, defaults::cron_job, validate::cron_job),
-            "ReplicaSet" => self.check(tree, defaults::replica_set, validate::replica_set),
-            "ReplicationController" => {
-                self.check(
-                    tree,
-                    defaults::replication_controller,
-                    validate::replication_controller,
-                );
+    /// Validates the kinds that hold a pod, but that mountlet does not run. Returns the pod, and
+    /// the path of that field.
+    pub fn check_only(&self, kind: &str, tree: &Node) -> Option<(PodSpec, &'static str)> {
+        let template = match kind {
+            "CronJob" => {
+                let job =
+                    self.check(tree, defaults::cron_job, validate::cron_job)?.spec?.job_template;
+                return Some((job.spec?.template.spec?, "spec.jobTemplate.spec.template.spec"));
             }
-            _ => {}
-        }
+            "ReplicaSet" => {
+                self.check(tree, defaults::replica_set, validate::replica_set)?.spec?.template
+            }
+            "ReplicationController" => {
+                let (defaults, validate) =
+                    (defaults::replication_controller, validate::replication_controller);
+                self.check(tree, defaults, validate)?.spec?.template
+            }
+            _ => None,
+        };
+        Some((template?.spec?, "spec.template.spec"))
     }
 
-    fn check<T>(&self, tree: &Node, defaults: fn(&mut T), validate: fn(&T, &Field))
+    fn check<T>(&self, tree: &Node, defaults: fn(&mut T), validate: fn(&T, &Field)) -> Option<T>
     where
         T: DeserializeOwned + k8s_openapi::Metadata<Ty = ObjectMeta>,
     {
-        match T::deserialize(Decoder::new(tree, self.at.clone())) {
-            Ok(mut object) => {
-                self.identify(object.metadata_mut(), true);
-                defaults(&mut object);
-                validate(&object, &self.at);
-            }
-            Err(error) => self.at.refuse(error.to_string()),
-        }
+        let decoded = T::deserialize(Decoder::new(tree, self.at.clone()));
+        let mut object = decoded.inspect_err(|error| self.at.refuse(error.to_string())).ok()?;
+        self.identify(object.metadata_mut(), true);
+        defaults(&mut object);
+        validate(&object, &self.at);
+        Some(object)
     }
 
     fn identify(&self, metadata: &mut ObjectMeta, is_namespaced: bool) {

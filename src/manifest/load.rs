@@ -10,6 +10,7 @@ use super::exported::Dropped;
 use super::field::Faults;
 use super::problem::{Source, printable};
 use super::text::{self, Node, Value};
+use super::workload::{NotRun, Workload};
 use super::{Key, Kind, Object, Problem, check_update, kind_config, kinds};
 use crate::report;
 
@@ -20,6 +21,7 @@ pub struct Manifests {
     pub documents: Vec<Document>,
     pub problems: Vec<Problem>,
     pub notices: Vec<String>,
+    not_run: Vec<NotRun>,
     dropped: Dropped,
 }
 
@@ -51,6 +53,15 @@ impl Manifests {
         self.notices.iter().for_each(|notice| report::notice(printable(notice)));
         self.problems.iter().for_each(report::error);
         self.problems.is_empty()
+    }
+
+    /// Every valid object that is or makes a pod.
+    pub fn workloads(&self) -> impl Iterator<Item = Workload<'_>> {
+        let run = self.documents.iter().filter_map(|Document { object, source, .. }| {
+            let (spec, field) = object.pod_spec()?;
+            Some(Workload { spec, field, label: object.key().to_string(), source })
+        });
+        run.chain(self.not_run.iter().map(NotRun::workload))
     }
 
     /// Frees exported pods from the nodes of the cluster that they came from.
@@ -94,7 +105,6 @@ struct Loader<'a> {
     manifests: Manifests,
     positions: HashMap<Key, usize>,
     unused_kinds: BTreeSet<String>,
-    not_run: Vec<String>,
     skipped_files: Vec<String>,
 }
 
@@ -200,7 +210,7 @@ impl Loader<'_> {
             kinds::api_version_of(kind).is_some_and(|known| kinds::is_meant_as(api_version, known));
         let is_workload = matches!(kind, "CronJob" | "ReplicaSet" | "ReplicationController");
         let own_kind = Kind::from_name(kind);
-        let mut admitted = None;
+        let (mut admitted, mut pod) = (None, None);
         if is_built_in && (own_kind.is_some() || is_workload) {
             let dropped = &mut self.manifests.dropped;
             let is_exported = dropped.strip_tree(&mut source.tree, kind);
@@ -209,7 +219,7 @@ impl Loader<'_> {
                 let object = admission.admit(kind, &source.tree, is_exported);
                 admitted = object.map(|object| (object, is_exported));
             } else {
-                admission.check_only(kind, &source.tree);
+                pod = admission.check_only(kind, &source.tree);
             }
         }
         let problems = faults.into_problems(&source, Some(&label));
@@ -217,8 +227,8 @@ impl Loader<'_> {
             self.manifests.problems.extend(problems);
         } else if let Some((object, is_exported)) = admitted {
             self.add(Document { object, source, is_exported });
-        } else if is_built_in && is_workload {
-            self.not_run.push(label);
+        } else if let Some((spec, field)) = pod {
+            self.manifests.not_run.push(NotRun { spec, field, label, source });
         } else if own_kind.is_some() {
             self.unused_kinds.insert(format!("{kind} of {api_version}"));
         } else {
@@ -245,7 +255,8 @@ impl Loader<'_> {
     }
 
     fn finish(self, paths: &[PathBuf]) -> Manifests {
-        let Self { mut manifests, unused_kinds, not_run, skipped_files, .. } = self;
+        let Self { mut manifests, unused_kinds, skipped_files, .. } = self;
+        let not_run = Vec::from_iter(manifests.not_run.iter().map(|it| it.label.clone()));
         let has_objects =
             !(manifests.documents.is_empty() && unused_kinds.is_empty() && not_run.is_empty());
         if !has_objects && manifests.problems.is_empty() {

@@ -19,6 +19,7 @@ pub mod selector;
 mod text;
 mod update;
 mod validate;
+mod workload;
 
 pub use load::{Document, Manifests, load};
 pub use object::{Key, Kind, Object, Resource};
@@ -26,6 +27,7 @@ pub use problem::Problem;
 pub use propagation::Propagation;
 pub use quantity::Quantity;
 pub use update::check_update;
+pub use workload::Workload;
 
 /// The items of a list that may be absent.
 fn items<T>(list: &Option<Vec<T>>) -> &[T] {

@@ -1,0 +1,112 @@
+//! Hazards in valid manifests: what Kubernetes would do with them. Reads no file.
+
+mod csi;
+mod kind;
+mod nesting;
+mod pinning;
+mod pod;
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use self::pod::Pod;
+use crate::manifest::kind_config::KindCluster;
+use crate::manifest::{Manifests, Problem};
+use crate::report;
+
+/// Holds the codes to leave out, with commas between them.
+const IGNORE_ANNOTATION: &str = "mountlet.dev/ignore";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Code {
+    NestedMount,
+    TeardownDeletesData,
+    BidirectionalEmptyDir,
+    PinsVolumes,
+    CsiMountsUnreachable,
+    CsiSocketMismatch,
+    StopsAtNode,
+}
+
+impl Code {
+    /// These names are stable, and listed in `docs/propagation.md`.
+    fn name(self) -> &'static str {
+        match self {
+            Self::NestedMount => "nested-mount",
+            Self::TeardownDeletesData => "teardown-deletes-data",
+            Self::BidirectionalEmptyDir => "bidirectional-emptydir",
+            Self::PinsVolumes => "pins-volumes",
+            Self::CsiMountsUnreachable => "csi-mounts-unreachable",
+            Self::CsiSocketMismatch => "csi-socket-mismatch",
+            Self::StopsAtNode => "stops-at-node",
+        }
+    }
+}
+
+impl Serialize for Code {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Severity {
+    Warning,
+    /// Whether it does harm depends on what the container does.
+    Note,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Finding {
+    code: Code,
+    pub severity: Severity,
+    #[serde(flatten)]
+    problem: Problem,
+    /// How many mounts the node is left with after each start of the container.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    growth: Vec<usize>,
+}
+
+impl Finding {
+    fn new(code: Code, pod: &Pod, field: &str, what_happens: String, fix: String) -> Self {
+        let is_note = code == Code::BidirectionalEmptyDir;
+        let severity = if is_note { Severity::Note } else { Severity::Warning };
+        let problem = pod.workload.problem(field, what_happens).with_cure(fix);
+        Self { code, severity, problem, growth: Vec::new() }
+    }
+
+    /// Prints it on stderr.
+    pub fn report(&self) {
+        match self.severity {
+            Severity::Warning => report::warning(self),
+            Severity::Note => report::note(self),
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} [{}]", self.problem, self.code.name())
+    }
+}
+
+/// In the order of the lines, for each workload.
+pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for workload in manifests.workloads() {
+        let Some(pod) = Pod::on_linux(&workload) else { continue };
+        let mut found = nesting::find(&pod);
+        found.extend(pinning::find(&pod));
+        found.extend(csi::find(&pod));
+        found.extend(cluster.into_iter().flat_map(|cluster| kind::find(&pod, cluster)));
+        for code in workload.annotations(IGNORE_ANNOTATION).iter().flat_map(|it| it.split(',')) {
+            found.retain(|finding| finding.code.name() != code.trim());
+        }
+        found.sort_by_key(|finding| finding.problem.line);
+        all.extend(found);
+    }
+    all
+}
