@@ -1,7 +1,5 @@
 //! What the API server does with one object: decode, name, default, validate.
 
-use std::sync::Arc;
-
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
@@ -30,9 +28,7 @@ impl Admission<'_> {
         }
         defaults::object(&mut object);
         validate::object(&object, &self.at);
-        if let Object::Secret(secret) = &mut object {
-            Arc::make_mut(secret).string_data = None;
-        }
+        defaults::after_validation(&mut object);
         if is_exported {
             self.dropped.strip_object(&mut object);
         }

@@ -140,7 +140,7 @@ impl<'a> Decoder<'a> {
         let meant = mix_up.map(|(_, right)| *right).or_else(|| closest(key, known.iter().copied()));
         let cure = match meant {
             Some(meant) => format!("did you mean {meant}?"),
-            None if known.len() <= 8 => format!("the fields here are {}", known.join(", ")),
+            None if known.len() <= 8 => format!("known here: {}", known.join(", ")),
             None => "check its indentation, or remove it".to_owned(),
         };
         self.at.child(key).refuse_with("unknown field", cure);

@@ -1,14 +1,14 @@
 //! Removes what a cluster added to an object, so that `kubectl get -o yaml` runs as it is.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use k8s_openapi::api::batch::v1::JobSpec;
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::Object;
 use super::text::Node;
+use super::{Key, Kind, Object};
 
 const METADATA: &[&str] = &[
     "uid",
@@ -80,9 +80,12 @@ impl Dropped {
         self.note("bookkeeping annotations", annotations);
         match object {
             Object::Pod(pod) => {
-                if let Some(spec) = &mut Arc::make_mut(pod).spec {
-                    self.strip_token_volume(spec);
-                }
+                let pod = Arc::make_mut(pod);
+                self.note(
+                    "a Job's selector and labels",
+                    remove_keys(&mut pod.metadata.labels, JOB_LABELS),
+                );
+                pod.spec.iter_mut().for_each(|spec| self.strip_token_volume(spec));
             }
             Object::PersistentVolume(volume) => {
                 let spec = Arc::make_mut(volume).spec.as_mut();
@@ -113,6 +116,18 @@ impl Dropped {
         }
     }
 
+    /// Frees a claim from a volume that was provisioned for it, unless that volume came along.
+    pub fn unbind(&mut self, object: &mut Object, is_present: impl Fn(&Key) -> bool) {
+        let Object::PersistentVolumeClaim(claim) = object else { return };
+        let Some(spec) = &mut Arc::make_mut(claim).spec else { return };
+        let lost = spec.volume_name.take_if(|name| {
+            let is_provisioned =
+                name.strip_prefix("pvc-").is_some_and(|uid| uuid::Uuid::try_parse(uid).is_ok());
+            is_provisioned && !is_present(&Key::new(Kind::PersistentVolume, "", name))
+        });
+        self.note("a claim's volumeName", lost.is_some());
+    }
+
     fn strip_job_selector(&mut self, metadata: &mut ObjectMeta, spec: &mut JobSpec) {
         if spec.manual_selector == Some(true) {
             return;
@@ -141,10 +156,7 @@ impl Dropped {
     }
 }
 
-fn remove_keys(
-    map: &mut Option<std::collections::BTreeMap<String, String>>,
-    keys: &[&str],
-) -> bool {
+fn remove_keys(map: &mut Option<BTreeMap<String, String>>, keys: &[&str]) -> bool {
     let Some(entries) = map else { return false };
     let before = entries.len();
     entries.retain(|key, _| !keys.contains(&key.as_str()));

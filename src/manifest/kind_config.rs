@@ -242,3 +242,69 @@ fn clean(path: &Path) -> PathBuf {
     }
     clean
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cluster(body: &str) -> Result<KindCluster, Vec<Problem>> {
+        parse("kind.yaml", &format!("kind: Cluster\napiVersion: {API_VERSION}\n{body}"))
+    }
+
+    #[test]
+    fn nodes_are_named_as_kind_names_them() {
+        let names =
+            |body| Vec::from_iter(cluster(body).unwrap().nodes.into_iter().map(|it| it.name));
+        assert_eq!(names(""), ["kind-control-plane"]);
+        assert_eq!(
+            names("name: a\nnodes: [{role: worker}, {}, {role: worker}]"),
+            ["a-worker", "a-control-plane", "a-worker2"]
+        );
+    }
+
+    #[test]
+    fn mounts_labels_and_unused_keys() {
+        let body = "
+networking: {ipFamily: dual}
+nodes:
+- image: kindest/node
+  labels: {ingress-ready: true}
+  extraMounts:
+  - {hostPath: ./a/../b, containerPath: /c/./d/, readOnly: yes, propagation: Bidirectional}";
+        let KindCluster { nodes, notice } = cluster(body).unwrap();
+        assert_eq!(notice.unwrap(), "ignored keys that need a real cluster: image, networking");
+        assert_eq!(nodes[0].labels["ingress-ready"], "true");
+        let expected = ExtraMount {
+            host_path: std::env::current_dir().unwrap().join("b"),
+            container_path: "/c/d".into(),
+            read_only: true,
+            selinux_relabel: false,
+            propagation: Propagation::Bidirectional,
+        };
+        assert_eq!(nodes[0].extra_mounts, [expected]);
+    }
+
+    #[test]
+    fn every_fault_is_reported() {
+        let body = "nodes:
+- role: master
+  extraMounts:
+  - {hostPath: /a, containerPath: /a, mountPropagation: None}
+  - {hostPath: /a, containerPath: a, propagation: rslave}
+  - {containerPath: /a/}";
+        let problems = Vec::from_iter(cluster(body).unwrap_err().iter().map(Problem::to_string));
+        let expected = [
+            ":4: nodes[0].role: \"master\" is not a role",
+            ":6: nodes[0].extraMounts[0].mountPropagation: unknown field; did you mean propagation?",
+            ":7: nodes[0].extraMounts[1].containerPath: must be an absolute path",
+            "rslave is spelled HostToContainer",
+            ":8: nodes[0].extraMounts[2].hostPath: required",
+            "another extra mount of this node has the same path",
+        ];
+        assert_eq!(problems.len(), expected.len(), "{problems:#?}");
+        assert!(problems.iter().zip(expected).all(|(it, part)| it.contains(part)), "{problems:#?}");
+        assert!(
+            parse("kind.yaml", "kind: Cluster\napiVersion: kind.sigs.k8s.io/v1alpha3").is_err()
+        );
+    }
+}

@@ -255,7 +255,10 @@ impl Loader<'_> {
     }
 
     fn finish(self, paths: &[PathBuf]) -> Manifests {
-        let Self { mut manifests, unused_kinds, skipped_files, .. } = self;
+        let Self { mut manifests, positions, unused_kinds, skipped_files, .. } = self;
+        for document in manifests.documents.iter_mut().filter(|document| document.is_exported) {
+            manifests.dropped.unbind(&mut document.object, |volume| positions.contains_key(volume));
+        }
         let not_run = Vec::from_iter(manifests.not_run.iter().map(|it| it.label.clone()));
         let has_objects =
             !(manifests.documents.is_empty() && unused_kinds.is_empty() && not_run.is_empty());

@@ -16,6 +16,8 @@ mod problem;
 mod propagation;
 mod quantity;
 pub mod selector;
+#[cfg(test)]
+mod tests;
 mod text;
 mod update;
 mod validate;

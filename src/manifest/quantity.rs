@@ -146,3 +146,61 @@ impl PartialEq for Quantity {
 }
 
 impl Eq for Quantity {}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn values_and_spellings() {
+        for (text, value, milli, canonical) in [
+            ("0", 0, 0, "0"),
+            ("100m", 1, 100, "100m"),
+            ("0.1m", 1, 1, "100u"),
+            ("+.5", 1, 500, "500m"),
+            ("-1.5", -2, -1500, "-1500m"),
+            ("1000", 1000, 1_000_000, "1k"),
+            ("12e6", 12_000_000, 12_000_000_000, "12e6"),
+            ("1.5Gi", 1_610_612_736, 1_610_612_736_000, "1536Mi"),
+            ("0.5Ki", 512, 512_000, "512"),
+            ("0.1Ki", 103, 102_400, "102400m"),
+            ("1E", 10i64.pow(18), i64::MAX, "1E"),
+            ("9Ei", i64::MAX, i64::MAX, "9223372036854775807"),
+            ("1e-99", 1, 1, "1e-9"),
+            ("1.00000000000000000000000000000000000000000001", 2, 1001, "1000000001n"),
+        ] {
+            let quantity = Quantity::parse(text).unwrap();
+            assert_eq!((quantity.value(), quantity.milli_value()), (value, milli), "{text}");
+            assert_eq!(quantity.to_string(), canonical);
+        }
+        assert_eq!(Quantity::parse("1e2000000000").unwrap().value(), i64::MAX);
+    }
+
+    #[test]
+    fn refusals() {
+        for text in ["", "1GB", "1K", "1ki", "1 Gi", "1e", "1e1.5", "1.2.3", "--1", "banana"] {
+            assert!(Quantity::parse(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_canonical_spelling_keeps_the_amount(
+            text in "[+-]?[0-9]{1,45}(\\.[0-9]{0,45})?([numkMGTPE]|[KMGTPE]i|e-?[0-9]{1,3})?"
+        ) {
+            let quantity = Quantity::parse(&text).unwrap();
+            prop_assert_eq!(Quantity::parse(&quantity.to_string()).unwrap(), quantity);
+        }
+
+        #[test]
+        fn fractions_round_up(thousandths in 0..1_000_000u64) {
+            let text = format!("{}.{:03}Mi", thousandths / 1000, thousandths % 1000);
+            let bytes = (thousandths << 20).div_ceil(1000);
+            prop_assert_eq!(Quantity::parse(&text).unwrap().value(), bytes as i64);
+        }
+    }
+}

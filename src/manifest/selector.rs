@@ -47,3 +47,42 @@ fn holds(actual: Option<&str>, operator: &str, values: &[String]) -> bool {
         _ => false,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn node_terms() {
+        let labels = BTreeMap::from([("os".into(), "linux".into()), ("cores".into(), "8".into())]);
+        let rule =
+            |key, operator, value| json!({"key": key, "operator": operator, "values": [value]});
+        let term = |key, operator, value| json!({"matchExpressions": [rule(key, operator, value)]});
+        for (terms, expected) in [
+            (json!([]), false),
+            (json!([{}]), false),
+            (json!([term("os", "In", "windows")]), false),
+            (json!([term("os", "In", "windows"), term("os", "In", "linux")]), true),
+            (json!([term("absent", "NotIn", "a")]), true),
+            (json!([term("cores", "Gt", "7")]), true),
+            (json!([term("cores", "Lt", "8")]), false),
+            (json!([term("os", "Lt", "8")]), false),
+            (json!([{"matchFields": [rule("metadata.name", "In", "node")]}]), true),
+            (json!([{"matchFields": [rule("metadata.name", "NotIn", "node")]}]), false),
+        ] {
+            let selector = from_value(json!({"nodeSelectorTerms": terms})).unwrap();
+            assert_eq!(matches_node(&selector, "node", &labels), expected, "{terms}");
+        }
+    }
+
+    #[test]
+    fn all_parts_of_a_label_selector_must_hold() {
+        let labels = BTreeMap::from([("a".into(), "b".into())]);
+        let with = |operator| json!({"matchLabels": {"a": "b"}, "matchExpressions": [{"key": "c", "operator": operator}]});
+        assert!(matches(&LabelSelector::default(), &labels));
+        assert!(matches(&from_value(with("DoesNotExist")).unwrap(), &labels));
+        assert!(!matches(&from_value(with("Exists")).unwrap(), &labels));
+    }
+}

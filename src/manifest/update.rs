@@ -164,7 +164,7 @@ fn difference(path: &str, old: &Value, new: &Value, free: &[&str]) -> Option<Str
             let inner = keys.find_map(|(key, _)| {
                 difference(&format!("{path}.{key}"), &old[key], &new[key], free)
             });
-            // An empty string is a value in a map, and an empty map is a volume's source.
+            // In these maps, an empty string is a value like any other.
             let keys = |it: &Value| it.as_object().map_or(0, serde_json::Map::len);
             let is_data = matches!(path, "data" | "binaryData" | "parameters");
             inner.or_else(|| (is_data && keys(old) != keys(new)).then(|| path.to_owned()))

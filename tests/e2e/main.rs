@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod check;
 mod image;
 mod image_fixtures;
 mod image_pull;

@@ -30,8 +30,20 @@ pub fn object(object: &mut Object) {
         Object::Deployment(it) => deployment(Arc::make_mut(it).spec.get_or_insert_default()),
         Object::StatefulSet(it) => stateful_set(Arc::make_mut(it).spec.get_or_insert_default()),
         Object::Job(it) => job(Arc::make_mut(it).spec.get_or_insert_default()),
-        Object::Pod(it) => pod::spec(Arc::make_mut(it).spec.get_or_insert_default()),
+        Object::Pod(it) => {
+            let spec = Arc::make_mut(it).spec.get_or_insert_default();
+            pod::spec(spec);
+            pod::host_ports(spec);
+        }
     }
+}
+
+/// What would mislead validation if it came earlier.
+pub fn after_validation(object: &mut Object) {
+    if let Object::Secret(secret) = object {
+        Arc::make_mut(secret).string_data = None;
+    }
+    object.pod_spec_mut().into_iter().for_each(pod::host_ports);
 }
 
 /// For a field where Kubernetes does not tell empty from absent.
@@ -51,7 +63,6 @@ fn unset_if_empty<T: Default + PartialEq>(field: &mut Option<T>) {
     field.take_if(|value| *value == T::default());
 }
 
-/// `stringData` stays until it has been validated.
 fn secret(secret: &mut Secret) {
     fill(&mut secret.type_, "Opaque");
     for (key, value) in secret.string_data.clone().into_iter().flatten() {
@@ -94,6 +105,15 @@ fn volume(spec: &mut PersistentVolumeSpec) {
 fn claim(spec: &mut PersistentVolumeClaimSpec) {
     fill_absent(&mut spec.volume_mode, "Filesystem");
     unset_if_empty(&mut spec.volume_name);
+    // Before volume populators, a source of any other kind was ignored. It still is.
+    if spec.data_source_ref.is_none() {
+        spec.data_source.take_if(|source| {
+            !matches!(
+                (text_of(&source.api_group), source.kind.as_str()),
+                ("", "PersistentVolumeClaim") | ("snapshot.storage.k8s.io", "VolumeSnapshot")
+            )
+        });
+    }
     // The two spellings of a data source mirror each other.
     match (spec.data_source.clone(), spec.data_source_ref.clone()) {
         (Some(TypedLocalObjectReference { api_group, kind, name }), None) => {

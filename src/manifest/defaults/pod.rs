@@ -39,13 +39,22 @@ pub fn spec(spec: &mut PodSpec) {
     unset_if_empty(&mut spec.ephemeral_containers);
     unset_if_empty(&mut spec.volumes);
     spec.volumes.iter_mut().flatten().for_each(volume);
-    let host_network = spec.host_network == Some(true);
-    for each in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
-        container(each, host_network);
+    containers(spec).for_each(container);
+}
+
+pub fn host_ports(spec: &mut PodSpec) {
+    if spec.host_network == Some(true) {
+        for port in containers(spec).flat_map(|container| container.ports.iter_mut().flatten()) {
+            port.host_port.get_or_insert(port.container_port);
+        }
     }
 }
 
-fn container(container: &mut Container, host_network: bool) {
+fn containers(spec: &mut PodSpec) -> impl Iterator<Item = &mut Container> {
+    spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten())
+}
+
+fn container(container: &mut Container) {
     fill(&mut container.image_pull_policy, pull_policy(text_of(&container.image)));
     fill(&mut container.termination_message_path, "/dev/termination-log");
     fill(&mut container.termination_message_policy, "File");
@@ -61,9 +70,6 @@ fn container(container: &mut Container, host_network: bool) {
         unset_if_empty(&mut port.name);
         unset_if_empty(&mut port.host_ip);
         unset_if_empty(&mut port.host_port);
-        if host_network {
-            port.host_port.get_or_insert(port.container_port);
-        }
     }
     for mount in container.volume_mounts.iter_mut().flatten() {
         unset_if_empty(&mut mount.sub_path);
@@ -111,6 +117,10 @@ fn http_get(action: &mut HTTPGetAction) {
 
 fn field_ref(selector: &mut ObjectFieldSelector) {
     fill(&mut selector.api_version, "v1");
+    // Its old name, so that nothing else has to know it.
+    if selector.field_path == "spec.host" {
+        selector.field_path = "spec.nodeName".to_owned();
+    }
 }
 
 fn downward_files(files: &mut Option<Vec<DownwardAPIVolumeFile>>) {

@@ -35,17 +35,22 @@ fn total_size(size: usize, at: &Field) {
 
 /// `stringData` has been copied into `data`, and is still there to tell where a key was written.
 pub fn secret(secret: &Secret, at: &Field) {
-    let field = |key: &str| {
-        let stored = at.child("data").index(key);
-        match &secret.string_data {
-            Some(plain) if plain.contains_key(key) => {
-                at.child("stringData").index(key).reported_at(&stored)
-            }
-            _ => stored,
-        }
+    let holder = |key: &str| match &secret.string_data {
+        Some(plain) if plain.contains_key(key) => "stringData",
+        _ => "data",
     };
+    let field =
+        |key: &str| at.child(holder(key)).index(key).reported_at(&at.child("data").index(key));
     let entries = || secret.data.iter().flatten();
-    entries().for_each(|(key, _)| field(key).format(key, Format::DataKey));
+    for (key, _) in entries().filter(|(key, _)| !Format::DataKey.allows(key)) {
+        // With no space after the colon, YAML takes the value for a part of the key.
+        if key.contains([':', '=']) {
+            at.child(holder(key))
+                .refuse_with("has a key with ':' or '=' in it", "write `key: value`");
+        } else {
+            field(key).format(key, Format::DataKey);
+        }
+    }
     total_size(entries().map(|(_, value)| value.0.len()).sum(), &at.child("data"));
 
     let kind = text_of(&secret.type_);
@@ -89,7 +94,10 @@ pub fn endpoints(endpoints: &Endpoints, at: &Field) {
             let is_special = format::ip(&address.ip).is_some_and(is_special);
             at.child("ip").refuse_if(is_special, "must not be unspecified, loopback or link-local");
             at.child("hostname").format_if_set(&address.hostname, Format::Label);
-            at.child("nodeName").format_if_set(&address.node_name, Format::Subdomain);
+            address
+                .node_name
+                .iter()
+                .for_each(|it| at.child("nodeName").format(it, Format::Subdomain));
         }
         for (port, at) in at.each("ports", &subset.ports) {
             if items(&subset.ports).len() > 1 {
@@ -98,7 +106,9 @@ pub fn endpoints(endpoints: &Endpoints, at: &Field) {
             at.child("name").format_if_set(&port.name, Format::Label);
             at.child("port").within(Some(port.port), PORTS);
             at.child("protocol").one_of_if_set(&port.protocol, PROTOCOLS);
-            at.child("appProtocol").format_if_set(&port.app_protocol, Format::QualifiedName);
+            if let Some(protocol) = &port.app_protocol {
+                at.child("appProtocol").format(protocol, Format::QualifiedName);
+            }
         }
     }
 }

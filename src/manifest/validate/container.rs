@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use super::format::Format;
-use super::rules::{PORTS, PROTOCOLS, PULL_POLICIES};
+use super::rules::{PORTS, PROTOCOLS, PULL_POLICIES, RESTART_POLICIES};
 use super::{env, mount, probe, resources, security};
 use crate::manifest::field::Field;
 use crate::manifest::text_of;
@@ -22,17 +22,12 @@ pub fn all(pod: &PodSpec, at: &Field) {
         at.child("name").unique(&container.name, &mut names);
         ports(container, pod.host_network == Some(true), &mut host_ports, &at);
         probe::all(container, pod, &at);
-        if container.restart_policy.is_some() {
-            let cure = "set restartPolicy on the pod";
-            at.child("restartPolicy").refuse_with("is only for init containers", cure);
-        }
     }
     for (container, at) in at.each("initContainers", &pod.init_containers) {
         common(container, pod, &at);
         at.child("name").unique(&container.name, &mut names);
         ports(container, false, &mut HostPorts::new(), &at);
-        at.child("restartPolicy").one_of_if_set(&container.restart_policy, &["Always"]);
-        if container.restart_policy.is_some() {
+        if text_of(&container.restart_policy) == "Always" {
             probe::all(container, pod, &at);
         } else {
             probe::none(container, &at);
@@ -46,6 +41,7 @@ fn common(container: &Container, pod: &PodSpec, at: &Field) {
     at.child("imagePullPolicy").one_of_if_set(&container.image_pull_policy, PULL_POLICIES);
     at.child("terminationMessagePolicy")
         .one_of_if_set(&container.termination_message_policy, &["File", "FallbackToLogsOnError"]);
+    at.child("restartPolicy").one_of_if_set(&container.restart_policy, RESTART_POLICIES);
     env::all(container, at);
     mount::all(container, pod, at);
     resources::of_container(container, pod, at);

@@ -47,11 +47,8 @@ pub fn all(container: &Container, at: &Field) {
         ];
         at.exactly_one(&names.map(|(field, name)| (field, name.is_some())));
         for (field, name) in names {
-            // The API server checks these as it checks a generateName.
-            if let Some(name) = name.filter(|name| !Format::Subdomain.allows(&format!("{name}a"))) {
+            if let Some(name) = name.filter(|name| !Format::Subdomain.allows_prefix(name)) {
                 at.child(field).child("name").format(name, Format::Subdomain);
-            } else if let Some(name) = name {
-                at.child(field).child("name").required(name);
             }
         }
     }
@@ -97,6 +94,7 @@ pub fn field_ref(selector: &ObjectFieldSelector, allowed: &[&str], at: &Field) {
             at.format(&key.to_ascii_lowercase(), Format::QualifiedName);
         }
         _ if allowed.contains(&path) => {}
+
         _ if path.starts_with("metadata.labels") || path.starts_with("metadata.annotations") => {
             at.refuse_with("must pick one key", "write it as metadata.labels['KEY']");
         }

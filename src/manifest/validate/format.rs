@@ -66,6 +66,14 @@ impl Format {
         }
     }
 
+    /// As the start of a name, which may end in a dash.
+    pub fn allows_prefix(self, text: &str) -> bool {
+        text.strip_suffix('-').map_or_else(
+            || self.allows(text),
+            |stem| !stem.is_empty() && self.allows(&format!("{stem}a")),
+        )
+    }
+
     /// What a valid one looks like.
     pub fn cure(self) -> &'static str {
         match self {

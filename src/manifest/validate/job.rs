@@ -1,6 +1,6 @@
 //! Jobs and CronJobs.
 
-use k8s_openapi::api::batch::v1::{CronJob, JobSpec, PodFailurePolicyRule};
+use k8s_openapi::api::batch::v1::{CronJob, JobSpec, PodFailurePolicyRule, SuccessPolicy};
 
 use super::format::Format;
 use super::{meta, pod, schedule, workload};
@@ -18,14 +18,26 @@ pub fn job(job: &JobSpec, name: &str, root: &Field) {
             at.child("selector")
                 .refuse_with("is generated", "remove it, or set manualSelector: true");
         }
-        (_, false) => root
-            .child("metadata.name")
-            .reported_at(&at.child("template.labels"))
-            .refuse_if(name.len() > 63, "must not exceed 63 characters, as it becomes a label"),
+        (_, false) => generated_labels(job, name, root),
     }
     if let ("Indexed", Some(count @ 1..)) = (text_of(&job.completion_mode), job.completions) {
         let fits = Format::Label.allows(&format!("{name}-{}", count - 1));
         root.child("metadata.name").refuse_if(!fits, "with an index added, must be a host name");
+    }
+}
+
+fn generated_labels(job: &JobSpec, name: &str, root: &Field) {
+    root.child("metadata.name")
+        .reported_at(&root.child("spec.template.labels"))
+        .refuse_if(name.len() > 63, "must not exceed 63 characters, as it becomes a label");
+    let labels = job.template.metadata.iter().flat_map(|metadata| metadata.labels.iter().flatten());
+    for (key, value) in labels {
+        let at = root.child("spec.template.metadata.labels").index(key);
+        match key.strip_prefix("batch.kubernetes.io/").unwrap_or(key) {
+            "job-name" => at.refuse_if(value != name, "must be the name of the Job"),
+            "controller-uid" => at.refuse_with("is generated", "remove it"),
+            _ => {}
+        }
     }
 }
 
@@ -66,6 +78,16 @@ fn spec(job: &JobSpec, at: &Field) {
     };
     at.child("podReplacementPolicy").one_of_if_set(&job.pod_replacement_policy, replacements);
     indexes(job, at);
+    if let Some(controller) = &job.managed_by {
+        let is_path = controller
+            .split_once('/')
+            .is_some_and(|(domain, path)| Format::Subdomain.allows(domain) && !path.is_empty());
+        at.child("managedBy")
+            .refuse_if(!is_path || controller.len() > 63, "must be like example.com/controller");
+    }
+    if let Some(policy) = &job.success_policy {
+        success_policy(policy, job.completions.unwrap_or(0), &at.child("successPolicy"));
+    }
     if let Some(policy) = &job.pod_failure_policy {
         let at = at.child("podFailurePolicy");
         at.child("rules").refuse_if(policy.rules.len() > 20, "must not have more than 20");
@@ -93,6 +115,21 @@ fn indexes(job: &JobSpec, at: &Field) {
         ("successPolicy", job.success_policy.is_some()),
     ] {
         at.child(name).refuse_if(is_set, "needs completionMode: Indexed");
+    }
+}
+
+fn success_policy(policy: &SuccessPolicy, completions: i32, at: &Field) {
+    at.child("rules").refuse_if(!(1..=20).contains(&policy.rules.len()), "must have 1 to 20 rules");
+    for (rule, at) in at.each("rules", [&policy.rules]) {
+        let is_empty = rule.succeeded_count.is_none() && rule.succeeded_indexes.is_none();
+        at.refuse_if(is_empty, "needs succeededCount or succeededIndexes");
+        at.child("succeededCount").within(rule.succeeded_count, 0..=completions.into());
+        let indexes = text_of(&rule.succeeded_indexes).split_terminator([',', '-']);
+        let indexes: Option<Vec<i32>> = indexes.map(|index| index.parse().ok()).collect();
+        let is_valid = indexes
+            .is_some_and(|it| it.is_sorted_by(|a, b| a < b) && it.last() < Some(&completions));
+        at.child("succeededIndexes")
+            .refuse_if(!is_valid, "must be rising indexes below completions, as in 0,2-4");
     }
 }
 

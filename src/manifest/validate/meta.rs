@@ -14,9 +14,9 @@ const MAX_ANNOTATIONS_KIB: usize = 256;
 pub fn object(metadata: &ObjectMeta, name_format: Format, at: &Field) {
     let at = at.child("metadata");
     let (name, prefix) = (text_of(&metadata.name), text_of(&metadata.generate_name));
-    let stem = prefix.strip_suffix('-').map_or_else(|| prefix.to_owned(), |it| format!("{it}a"));
-    if !prefix.is_empty() && !name_format.allows(&stem) {
-        at.child("generateName").format(prefix, name_format);
+
+    if !prefix.is_empty() && !name_format.allows_prefix(prefix) {
+        at.child("generateName").reported_at(&at.child("name")).format(prefix, name_format);
     } else {
         at.child("name").format(name, name_format);
     }
@@ -24,6 +24,13 @@ pub fn object(metadata: &ObjectMeta, name_format: Format, at: &Field) {
     labels_and_annotations(metadata, &at);
     for (finalizer, at) in at.each("finalizers", &metadata.finalizers) {
         at.format(finalizer, Format::QualifiedName);
+    }
+}
+
+pub fn finalizer_domains(metadata: &ObjectMeta, at: &Field) {
+    for (name, at) in at.each("metadata.finalizers", &metadata.finalizers) {
+        let is_standard = matches!(name.as_str(), "kubernetes" | "orphan" | "foregroundDeletion");
+        at.refuse_if(!is_standard && !name.contains('/'), "needs a prefix such as example.com/");
     }
 }
 

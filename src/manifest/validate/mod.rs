@@ -31,11 +31,14 @@ use format::Format;
 
 pub fn object(object: &Object, at: &Field) {
     let name_format = match object {
-        Object::CSIDriver(_) => Format::DriverName,
         Object::StatefulSet(_) => Format::Label,
         _ => Format::Subdomain,
     };
     meta::object(object.metadata(), name_format, at);
+    // Only the kinds outside `apps` and `batch` are held to this.
+    if matches!(object, Object::Pod(_)) || object.pod_spec().is_none() {
+        meta::finalizer_domains(object.metadata(), at);
+    }
     let name = text_of(&object.metadata().name);
     let spec = at.child("spec");
     match object {

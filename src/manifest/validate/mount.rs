@@ -16,6 +16,11 @@ pub fn all(container: &Container, pod: &PodSpec, at: &Field) {
         volume_named(&mount.name, pod, &at.child("name"));
         at.child("mountPath").required(&mount.mount_path);
         at.child("mountPath").unique(&mount.mount_path, &mut paths);
+        let devices = items(&container.volume_devices);
+        let is_device = devices.iter().any(|device| device.name == mount.name);
+        at.child("name").refuse_if(is_device, "is in volumeDevices too");
+        let is_taken = devices.iter().any(|device| device.device_path == mount.mount_path);
+        at.child("mountPath").refuse_if(is_taken, "is in volumeDevices too");
         let has_both = mount.sub_path.is_some() && mount.sub_path_expr.is_some();
         at.child("subPathExpr").refuse_if(has_both, "cannot go with subPath");
 
@@ -66,7 +71,6 @@ fn recursive_read_only(mount: &VolumeMount, at: &Field) {
 }
 
 fn devices(container: &Container, pod: &PodSpec, at: &Field) {
-    let mounts = items(&container.volume_mounts);
     let (mut names, mut paths) = (HashSet::new(), HashSet::new());
     let has_devices = !items(&container.volume_devices).is_empty();
     let rule = "cannot go with hostUsers: false";
@@ -78,11 +82,9 @@ fn devices(container: &Container, pod: &PodSpec, at: &Field) {
             name.refuse_if(!is_claim, "must be a persistentVolumeClaim or ephemeral volume");
         }
         name.unique(&device.name, &mut names);
-        name.refuse_if(mounts.iter().any(|it| it.name == device.name), "is in volumeMounts too");
+
         path.required(&device.device_path);
         path.unique(&device.device_path, &mut paths);
         path.no_backsteps(&device.device_path);
-        let is_mounted = mounts.iter().any(|mount| mount.mount_path == device.device_path);
-        path.refuse_if(is_mounted, "is in volumeMounts too");
     }
 }

@@ -138,6 +138,10 @@ fn spread(pod: &PodSpec, at: &Field) {
         at.child("minDomains").at_least(rule.min_domains, 1);
         let is_soft = rule.min_domains.is_some() && action != "DoNotSchedule";
         at.child("minDomains").refuse_if(is_soft, "needs whenUnsatisfiable: DoNotSchedule");
+        for (key, at) in at.each("matchLabelKeys", &rule.match_label_keys) {
+            at.format(key, Format::QualifiedName);
+            at.refuse_if(rule.label_selector.is_none(), "needs a labelSelector");
+        }
         let policies = ["Honor", "Ignore"];
         at.child("nodeAffinityPolicy").one_of_if_set(&rule.node_affinity_policy, &policies);
         at.child("nodeTaintsPolicy").one_of_if_set(&rule.node_taints_policy, &policies);

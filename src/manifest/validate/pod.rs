@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 
 use super::format::Format;
+use super::rules::RESTART_POLICIES;
 use super::{container, meta, placement, resources, security, volume};
 use crate::manifest::field::Field;
 use crate::manifest::{items, text_of};
@@ -40,8 +41,6 @@ pub fn template(template: &PodTemplateSpec, restart_policies: &[&str], at: &Fiel
     }
 }
 
-const RESTART_POLICIES: &[&str] = &["Always", "OnFailure", "Never"];
-
 fn spec(pod: &PodSpec, at: &Field) {
     volume::all(pod, at);
     container::all(pod, at);
@@ -67,10 +66,14 @@ fn spec(pod: &PodSpec, at: &Field) {
     for (claim, at) in at.each("resourceClaims", &pod.resource_claims) {
         at.child("name").format(&claim.name, Format::Label);
         at.child("name").unique(&claim.name, &mut names);
-        at.exactly_one(&[
-            ("resourceClaimName", claim.resource_claim_name.is_some()),
-            ("resourceClaimTemplateName", claim.resource_claim_template_name.is_some()),
-        ]);
+        let sources = [
+            ("resourceClaimName", &claim.resource_claim_name),
+            ("resourceClaimTemplateName", &claim.resource_claim_template_name),
+        ];
+        at.exactly_one(&sources.map(|(field, name)| (field, name.is_some())));
+        for (field, name) in sources {
+            name.iter().for_each(|name| at.child(field).format(name, Format::Subdomain));
+        }
     }
 }
 

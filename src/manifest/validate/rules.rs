@@ -9,6 +9,7 @@ use crate::manifest::problem::closest;
 
 pub const PORTS: RangeInclusive<i64> = 1..=65535;
 pub const PROTOCOLS: &[&str] = &["TCP", "UDP", "SCTP"];
+pub const RESTART_POLICIES: &[&str] = &["Always", "OnFailure", "Never"];
 pub const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
 
 impl Field<'_> {

@@ -18,11 +18,16 @@ const PROFILE_TYPES: &[&str] = &["Localhost", "RuntimeDefault", "Unconfined"];
 pub fn of_pod(pod: &PodSpec, at: &Field) {
     let is_set = |flag: Option<bool>| flag == Some(true);
     let is_shared_twice = is_set(pod.share_process_namespace) && is_set(pod.host_pid);
-    at.child("shareProcessNamespace").refuse_if(is_shared_twice, "cannot go with hostPID");
+    at.child("shareProcessNamespace")
+        .reported_at(&at.child("securityContext.shareProcessNamespace"))
+        .refuse_if(is_shared_twice, "cannot go with hostPID");
     let host =
         [("hostNetwork", pod.host_network), ("hostPID", pod.host_pid), ("hostIPC", pod.host_ipc)];
     for (name, _) in host.into_iter().filter(|&(_, flag)| is_set(flag)) {
-        at.child(name).refuse_if(pod.host_users == Some(false), "cannot go with hostUsers: false");
+        let api_name = if name == "hostNetwork" { name.to_owned() } else { name.replace('h', "H") };
+        at.child(name)
+            .reported_at(&at.child(&api_name))
+            .refuse_if(pod.host_users == Some(false), "cannot go with hostUsers: false");
     }
     let Some(context) = &pod.security_context else { return };
     let at = at.child("securityContext");

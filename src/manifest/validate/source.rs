@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
+use super::format::Format;
 use crate::manifest::field::Field;
 
 /// In the order in which the API server looks. It blames all but the first that it finds.
@@ -82,6 +83,11 @@ fn details(kind: &str, source: &Value, at: &Field) {
             let is_relative = !text("path").is_empty() && !text("path").starts_with('/');
             at.child("path").refuse_if(is_relative, "must be an absolute path");
         }
+        "glusterfs" => {
+            if let Some(namespace) = source["endpointsNamespace"].as_str() {
+                at.child("endpointsNamespace").format(namespace, Format::Label);
+            }
+        }
         "gitRepo" => at.child("directory").descending(text("directory")),
         "iscsi" => {
             let iqn = text("iqn");
@@ -95,7 +101,9 @@ fn details(kind: &str, source: &Value, at: &Field) {
             at.child("secretRef").refuse_if(is_missing, "required for CHAP");
         }
         "fc" => {
-            at.exactly_one(&["targetWWNs", "wwids"].map(is_set));
+            at.clone()
+                .reported_at(&at.child("targetWWNs"))
+                .exactly_one(&["targetWWNs", "wwids"].map(is_set));
             if !is_empty(&source["targetWWNs"]) {
                 at.child("lun").refuse_if(source["lun"].is_null(), "required with targetWWNs");
                 at.child("lun").within(source["lun"].as_i64(), 0..=255);

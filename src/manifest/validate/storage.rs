@@ -124,7 +124,10 @@ pub fn class(class: &StorageClass, at: &Field) {
         at.refuse_if(is_large, "must not exceed 512 entries or 256 KiB");
         at.refuse_if(parameters.contains_key(""), "must not have an empty key");
     }
-    for (term, at) in at.each("allowedTopologies", &class.allowed_topologies) {
+    for (index, (term, at)) in at.each("allowedTopologies", &class.allowed_topologies).enumerate() {
+        let rules = at.child("matchLabelExpressions");
+        rules.refuse_if(items(&term.match_label_expressions).is_empty(), "required");
+        rules.refuse_if(items(&class.allowed_topologies)[..index].contains(term), "must be unique");
         let mut keys = HashSet::new();
         for (rule, at) in at.each("matchLabelExpressions", &term.match_label_expressions) {
             at.child("key").format(&rule.key, Format::QualifiedName);

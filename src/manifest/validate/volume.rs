@@ -76,7 +76,10 @@ fn built_in(volume: &Volume, at: &Field) {
     if let Some(source) = &volume.csi {
         at.child("csi.driver").format(&source.driver, Format::DriverName);
         if let Some(secret) = &source.node_publish_secret_ref {
-            at.child("csi.nodePublishSecretRef.name").format(&secret.name, Format::Subdomain);
+            let name = at.child("csi.nodePublishSecretRef.name");
+            if name.required(&secret.name) {
+                name.reported_at(&at.child("csi.name")).format(&secret.name, Format::Subdomain);
+            }
         }
     }
     if let Some(source) = &volume.ephemeral {

@@ -81,7 +81,10 @@ pub fn stateful_set(spec: &StatefulSetSpec, at: &Field) {
 /// The template as its pods will have it: each claim template is a volume, and hides its namesake.
 fn with_claim_volumes(spec: &StatefulSetSpec) -> PodTemplateSpec {
     let mut template = spec.template.clone();
-    let volumes = template.spec.get_or_insert_default().volumes.get_or_insert_default();
+    let pod = template.spec.get_or_insert_default();
+    // The controller sets these.
+    (pod.hostname, pod.subdomain) = (None, None);
+    let volumes = pod.volumes.get_or_insert_default();
     for claim in items(&spec.volume_claim_templates) {
         let name = text_of(&claim.metadata.name).to_owned();
         let mut volume = Volume { name: name.clone(), ..Volume::default() };
@@ -108,7 +111,10 @@ pub fn replication_controller(controller: &ReplicationController, at: &Field) {
     let selector = LabelSelector { match_labels: spec.selector.clone(), match_expressions: None };
     match &spec.template {
         Some(template) => pods(&selector, template, &at),
-        None => at.child("template").refuse("required"),
+        None => {
+            at.child("selector").refuse_if(spec.selector.is_none(), "required");
+            at.child("template").refuse("required");
+        }
     }
     at.child("replicas").at_least(spec.replicas, 0);
     at.child("minReadySeconds").at_least(spec.min_ready_seconds, 0);
