@@ -83,7 +83,7 @@ fn scale_of(suffix: &str) -> Option<(Notation, u128, i64)> {
     Some((Notation::Exponent, 1, exponent.into()))
 }
 
-/// `digits` × `factor` × 10^`exponent`, by long multiplication, as there may be any number of digits.
+/// `digits` × `factor` × 10^`exponent`, by long multiplication, as the digits may be many.
 fn round_up(digits: &str, factor: u128, exponent: i64) -> i128 {
     let dropped = usize::try_from(-exponent).unwrap_or(0);
     let (whole, fraction) = digits.split_at(digits.len().saturating_sub(dropped));

@@ -44,6 +44,7 @@ fn yaml_as_kubectl_reads_it() {
         ("a: &x [1]\nb: *x", json!({"a": [1], "b": [1]})),
         ("a: |\r\n  b\r\n  ---\r\n", json!({"a": "b\n---\n"})),
         ("\u{feff}%YAML 1.1\n---\na: b", json!({"a": "b"})),
+        ("# comment\ra: b\r", json!({"a": "b"})),
         ("{a: b}", json!({"a": "b"})),
     ] {
         assert_eq!(documents(text), json!([expected]), "{text}");

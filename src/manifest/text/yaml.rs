@@ -18,6 +18,10 @@ const MAX_ALIASED_MIB: usize = 32;
 const NODE_BYTES: usize = 32;
 
 pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
+    // To YAML a lone CR ends a line too, but not to the code here that splits and counts lines.
+    if text.contains('\r') {
+        return parse(&text.replace("\r\n", "\n").replace('\r', "\n"));
+    }
     let mut options = Options::default();
     options.emit_comments = false;
     let mut documents = Vec::new();
@@ -186,7 +190,7 @@ impl<'a> Reader<'a> {
         let line = self.lines_before + error.marker().line();
         let text = self.part.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or("");
         let message = match error.kind() {
-            ErrorKind::RecursionLimitExceeded { .. } => return SyntaxError::too_deep(line),
+            ErrorKind::RecursionLimitExceeded => return SyntaxError::too_deep(line),
             // The parser would show the character, and it may be part of a password.
             ErrorKind::UnexpectedCharacter { .. } => "unexpected character".to_owned(),
             _ => error.info(),
