@@ -111,5 +111,5 @@ pub(super) fn closest<'a>(
     let word = fold(word);
     let distances = candidates.into_iter().map(|it| (strsim::osa_distance(&word, &fold(it)), it));
     let (distance, candidate) = distances.min_by_key(|&(distance, _)| distance)?;
-    (distance <= (word.len() / 3).min(3)).then_some(candidate)
+    (distance <= (word.chars().count() / 3).min(3)).then_some(candidate)
 }
