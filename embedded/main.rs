@@ -3,16 +3,28 @@
 //! It does the jobs that outlive mountlet or run where mountlet's libraries are not. `build.rs`
 //! compiles it with `rustc` alone, so it uses no crates.
 
+mod driver;
+mod fusermount;
 mod log;
 mod monitor;
+mod protocol;
+mod socket;
+mod supervisor;
 mod sys;
+mod utility;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let result = match arguments.split_first() {
+        _ if name.ends_with("fusermount") || name.ends_with("fusermount3") => {
+            fusermount::main(&arguments)
+        }
+        Some((job, rest)) if job == "supervise" => supervisor::main(rest),
         Some((job, rest)) if job == "monitor" => monitor::main(rest),
         Some((job, _)) if job == "pause" => pause(),
         Some((job, _)) if job == "true" => Ok(()),

@@ -2,25 +2,35 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_long, c_short, c_ulong};
+use std::ffi::{CString, c_char, c_int, c_long, c_short, c_ulong};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
 
+pub const SIGINT: u8 = 2;
 pub const SIGKILL: u8 = 9;
+pub const SIGTERM: u8 = 15;
 const SIGCHLD: c_int = 17;
 const SIG_IGN: usize = 1;
 const SIG_BLOCK: c_int = 0;
+const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
+const WEXITED: c_int = 4;
+const WNOWAIT: c_int = 0x100_0000;
+const P_ALL: c_int = 0;
+const IN_MOVED_TO: u32 = 0x80;
 const POLLIN: c_short = 1;
 const F_SETFL: c_int = 4;
 const O_NONBLOCK: c_int = 0o4000;
-const O_CLOEXEC: c_int = 0o2000000;
+pub const O_CLOEXEC: c_int = 0o2000000;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
+const SYS_PIDFD_OPEN: c_long = 434;
 const SYS_CLOSE_RANGE: c_long = 436;
+const SYS_PIDFD_GETFD: c_long = 438;
 
 #[repr(C)]
 struct PollFd {
@@ -42,10 +52,13 @@ unsafe extern "C" {
     fn sigprocmask(how: c_int, set: &SignalSet, old: Option<&mut SignalSet>) -> c_int;
     fn signalfd(fd: c_int, set: &SignalSet, flags: c_int) -> c_int;
     fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
+    fn waitid(kind: c_int, id: u32, info: &mut [u64; 16], options: c_int) -> c_int;
+    safe fn inotify_init1(flags: c_int) -> c_int;
+    fn inotify_add_watch(fd: c_int, path: *const c_char, events: u32) -> c_int;
     fn poll(fds: *mut PollFd, count: c_ulong, timeout: c_int) -> c_int;
 }
 
-fn checked(result: c_int) -> io::Result<c_int> {
+pub fn checked(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -102,11 +115,63 @@ pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
 
 /// Sleeps until one of `fds` can be read or has been closed.
 pub fn wait_readable<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> io::Result<()> {
+    ready(fds, None).map(drop)
+}
+
+/// As [`wait_readable`], for at most `limit`. Returns those that are ready.
+pub fn ready<'a>(
+    fds: impl IntoIterator<Item = BorrowedFd<'a>>,
+    limit: Option<Duration>,
+) -> io::Result<Vec<RawFd>> {
     let entry = |fd: BorrowedFd<'_>| PollFd { fd: fd.as_raw_fd(), events: POLLIN, revents: 0 };
     let mut fds: Vec<PollFd> = fds.into_iter().map(entry).collect();
+    let milliseconds = |limit: Duration| limit.as_micros().div_ceil(1000).try_into();
+    let timeout = limit.map_or(-1, |limit| milliseconds(limit).unwrap_or(c_int::MAX));
     // SAFETY: the pointer and the count describe `fds`.
-    match checked(unsafe { poll(fds.as_mut_ptr(), fds.len() as c_ulong, -1) }) {
+    match checked(unsafe { poll(fds.as_mut_ptr(), fds.len() as c_ulong, timeout) }) {
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
-        _ => Ok(()),
+        _ => Ok(fds.iter().filter(|entry| entry.revents != 0).map(|entry| entry.fd).collect()),
+    }
+}
+
+/// Lets the child have the signals that [`signals_as_file`] has blocked.
+pub fn unblocking_signals(command: &mut Command) -> &mut Command {
+    // SAFETY: `sigprocmask` may be called after a fork, and the set is as large as a `sigset_t`.
+    unsafe {
+        command.pre_exec(|| checked(sigprocmask(SIG_SETMASK, &SignalSet([0; 16]), None)).map(drop))
+    }
+}
+
+pub fn has_children() -> bool {
+    // SAFETY: the buffer is as large as a `siginfo_t`.
+    unsafe { waitid(P_ALL, 0, &mut [0; 16], WEXITED | WNOHANG | WNOWAIT) == 0 }
+}
+
+/// Becomes readable when something is renamed into `folder`.
+pub fn watch_arrivals(folder: &str) -> io::Result<OwnedFd> {
+    let folder = CString::new(folder)?;
+    // SAFETY: the new descriptor has no other owner, and `folder` is a C string.
+    unsafe {
+        let watch = OwnedFd::from_raw_fd(checked(inotify_init1(O_CLOEXEC))?);
+        checked(inotify_add_watch(watch.as_raw_fd(), folder.as_ptr(), IN_MOVED_TO))?;
+        Ok(watch)
+    }
+}
+
+/// Becomes readable when the process has ended.
+pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes integers, and the new descriptor has no other owner.
+    unsafe {
+        let fd = syscall(SYS_PIDFD_OPEN, c_ulong::from(pid), 0 as c_ulong);
+        Ok(OwnedFd::from_raw_fd(checked(fd as c_int)?))
+    }
+}
+
+pub fn copy_descriptor(process: &OwnedFd, number: RawFd) -> io::Result<OwnedFd> {
+    let (process, number) = (c_long::from(process.as_raw_fd()), c_long::from(number));
+    // SAFETY: the call takes integers, and the new descriptor has no other owner.
+    unsafe {
+        let fd = syscall(SYS_PIDFD_GETFD, process, number, 0 as c_ulong);
+        Ok(OwnedFd::from_raw_fd(checked(fd as c_int)?))
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::state::{Keep, create_private_dir, write_atomically};
 
-const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded"));
+pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded"));
 
 /// Puts the program below `folder`, once for each build, and returns its path. It is alone in its
 /// folder. Call this before there are threads: a fork during the write makes the file busy.

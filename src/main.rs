@@ -4,12 +4,14 @@
 //! `cli`, `node`, `volume` and `container`, `csi` and `image`, `manifest`, `state`, `linux`.
 
 mod cli;
+mod cluster;
 mod csi;
 mod diagnose;
 mod embedded;
 mod image;
 mod linux;
 mod manifest;
+mod mounter;
 mod report;
 mod state;
 

@@ -1,6 +1,7 @@
 //! Arguments and output. The work is done by the layers below.
 
 mod check;
+mod driver;
 mod explain;
 mod image;
 mod mounts;
@@ -36,6 +37,8 @@ enum Command {
     /// Pull, load, list and remove images
     #[command(subcommand)]
     Image(image::Command),
+    /// Be the CSI driver for Mounters on a Kubernetes node, or print its installation
+    Driver(driver::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -50,6 +53,7 @@ fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
         Command::Check(args) => check::run(args),
         Command::Mounts(args) => mounts::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Driver(args) => driver::run(args),
         Command::Image(command) => image::run(&root, command),
     }
 }

@@ -16,4 +16,5 @@ mod trace;
 pub mod wire;
 
 pub use client::{CallError, Client};
+pub use secrets::Secrets;
 pub use trace::Trace;

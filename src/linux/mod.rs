@@ -3,10 +3,14 @@
 #![allow(unsafe_code)]
 
 pub mod cgroup;
+pub mod detached;
+pub mod fuse;
 pub mod interface;
 pub mod mount;
+pub mod mount_namespace;
 pub mod mountinfo;
 pub mod namespace;
+pub mod packet;
 pub mod path;
 pub mod probe;
 pub mod process;

@@ -11,6 +11,7 @@ mod field;
 pub mod kind_config;
 mod kinds;
 mod load;
+pub mod mounter;
 mod object;
 mod problem;
 mod propagation;

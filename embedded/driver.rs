@@ -1,0 +1,52 @@
+//! The connection from a mounter pod to the driver, which may be restarted at any time.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use crate::protocol::{FOLDER, MAX_PACKET, Message, SOCKET};
+use crate::{socket, sys};
+
+/// How often to look for the driver, if the user has no inotify instance to spare.
+const BLIND_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Driver(OwnedFd);
+
+/// Tells when it is worth trying again.
+pub struct Absent(Option<OwnedFd>);
+
+impl Driver {
+    pub fn connect() -> Result<Self, Absent> {
+        let connect = || socket::connect(&format!("{FOLDER}/{SOCKET}")).map(Self);
+        connect().or_else(|_| {
+            // The driver renames its socket into place. It may have done so before the watch began.
+            let watch = sys::watch_arrivals(FOLDER).ok();
+            connect().map_err(|_| Absent(watch))
+        })
+    }
+
+    /// If the driver has gone, the next `receive` says so.
+    pub fn send(&self, message: &Message, fd: Option<BorrowedFd<'_>>) {
+        let _ = socket::send(self.0.as_raw_fd(), &message.encode(), fd);
+    }
+
+    /// `None` once the driver has gone. The message is `None` if a later driver knows more words.
+    pub fn receive(&self) -> Option<(Option<Message>, Option<OwnedFd>)> {
+        let mut packet = [0; MAX_PACKET];
+        let (length, fd) = socket::receive(self.0.as_raw_fd(), &mut packet).ok()?;
+        (length > 0).then(|| (Message::decode(&packet[..length]), fd))
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Absent {
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn patience(&self) -> Option<Duration> {
+        self.0.is_none().then_some(BLIND_PAUSE)
+    }
+}

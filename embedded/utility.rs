@@ -1,0 +1,142 @@
+//! One run of a mount utility, with all the processes that it starts.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
+
+use crate::sys;
+
+const TAIL_BYTES: usize = 2 << 10;
+
+pub struct Utility {
+    pub generation: u32,
+    main: u32,
+    /// Of the main process; or, if that succeeded, of the first that failed after it.
+    status: Option<ExitStatus>,
+    output: Option<PipeReader>,
+    tail: Vec<u8>,
+    /// A pidfd for each process that has the FUSE descriptor.
+    servers: Vec<OwnedFd>,
+    is_doomed: bool,
+}
+
+impl Utility {
+    pub fn start(
+        generation: u32,
+        (program, arguments): (&OsString, &[OsString]),
+        environment: Vec<(OsString, OsString)>,
+    ) -> io::Result<Self> {
+        let (output, writer) = io::pipe()?;
+        sys::set_nonblocking(&output)?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(environment);
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        #[expect(clippy::zombie_processes, reason = "`sys::reap` collects it, with the orphans")]
+        let main = sys::unblocking_signals(&mut command).spawn()?.id();
+        let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
+        Ok(Self { generation, main, status: None, output, tail, servers, is_doomed: false })
+    }
+
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.output.iter().map(AsFd::as_fd).chain(self.servers.iter().map(AsFd::as_fd))
+    }
+
+    /// Passes some output on to the pod's log. Whether there was any.
+    pub fn copy_output(&mut self) -> bool {
+        let mut buffer = [0; 64 << 10];
+        match self.output.as_mut().map(|pipe| pipe.read(&mut buffer)) {
+            Some(Ok(0)) => self.output = None,
+            Some(Ok(length)) => {
+                let _ = io::stderr().write_all(&buffer[..length]);
+                self.tail.extend_from_slice(&buffer[..length]);
+                if let Some(excess @ 1..) = self.tail.len().checked_sub(TAIL_BYTES) {
+                    // The driver could not mask a secret of which it sees only the end.
+                    let rest = self.tail[excess..].iter().position(|&byte| byte == b'\n');
+                    self.tail.drain(..rest.map_or(self.tail.len(), |rest| excess + rest + 1));
+                }
+                return true;
+            }
+            _ => {}
+        }
+        false
+    }
+
+    pub fn last_output(&self) -> String {
+        String::from_utf8_lossy(&self.tail).into_owned()
+    }
+
+    /// Ties the utility's life to the processes that serve the mount, since a script around them
+    /// may outlive them. Returns a copy of their descriptor, where that is allowed.
+    pub fn watch_servers(&mut self) -> Option<OwnedFd> {
+        self.servers.clear();
+        let mut device = None;
+        for pid in processes().filter(|&pid| pid != std::process::id()) {
+            if let (Some(number), Ok(server)) = (fuse_descriptor(pid), sys::open_process(pid)) {
+                device = device.or_else(|| sys::copy_descriptor(&server, number).ok());
+                self.servers.push(server);
+            }
+        }
+        device
+    }
+
+    pub fn forget_servers(&mut self) {
+        self.servers.clear();
+    }
+
+    pub fn kill(&mut self) {
+        self.is_doomed = true;
+    }
+
+    pub fn terminate(&mut self) {
+        children().for_each(|child| sys::send_signal(child, sys::SIGTERM));
+    }
+
+    /// How it ended, once none of its processes is left.
+    pub fn reap(&mut self) -> Option<ExitStatus> {
+        let servers = self.servers.iter().map(AsFd::as_fd);
+        if sys::ready(servers, Some(std::time::Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
+            self.watch_servers();
+            self.is_doomed |= self.servers.is_empty();
+        }
+        while let Some((pid, status)) = sys::reap() {
+            // A utility that forks into the background has succeeded so far.
+            self.is_doomed |= pid == self.main && !status.success();
+            if pid == self.main || self.status.is_some_and(|first| first.success()) {
+                self.status = Some(status);
+            }
+        }
+        if !sys::has_children() {
+            return Some(self.status.unwrap_or(ExitStatus::from_raw(0)));
+        }
+        if self.is_doomed {
+            // Their children are adopted, and go in the next round.
+            children().for_each(|child| sys::send_signal(child, sys::SIGKILL));
+        }
+        None
+    }
+}
+
+fn processes() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Leaves out what `kubectl exec` has started.
+fn children() -> impl Iterator<Item = u32> {
+    let parent_of = |pid: u32| -> Option<u32> {
+        let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let after_name = status.rsplit(|&byte| byte == b')').next()?;
+        str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
+    };
+    processes().filter(move |&pid| parent_of(pid) == Some(std::process::id()))
+}
+
+fn fuse_descriptor(pid: u32) -> Option<i32> {
+    let is_fuse = |link: &Path| link.read_link().is_ok_and(|file| file.ends_with("dev/fuse"));
+    let mut entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+    entries.find(|entry| is_fuse(&entry.path()))?.file_name().to_str()?.parse().ok()
+}

@@ -1,0 +1,246 @@
+//! The driver's host on Kubernetes. It watches this node's mounter pods, and nothing else.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::runtime::events::{self, EventType, Recorder, Reporter};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tokio::sync::{OnceCell, mpsc, watch};
+
+use super::log::{self, Level};
+use super::metrics::Metrics;
+use crate::manifest::mounter::{DRIVER, Mounter};
+use crate::mounter::{Driver, Event, Host, NAMESPACE, PodObserver, VOLUME_LABEL, What};
+
+const PRIORITY_CLASS: &str = "mountlet-mounter";
+const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
+/// The API server refuses a longer note.
+const NOTE_BYTES: usize = 1024;
+/// While the API server is away, more than these are only logged.
+const QUEUED_EVENTS: usize = 256;
+
+pub struct Cluster {
+    client: Client,
+    pods: Api<Pod>,
+    node_name: String,
+    node_uid: OnceCell<String>,
+    /// `None` until the first list.
+    known: watch::Sender<Option<HashMap<String, Pod>>>,
+    events: mpsc::Sender<(events::Event, ObjectReference)>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Cluster {
+    /// Sends no request yet, so that volumes heal while the API server is away.
+    pub async fn connect(node_name: &str) -> Result<Arc<Self>> {
+        let client = Client::try_default().await.context(
+            "cannot find the Kubernetes API; install the driver with `mountlet driver manifests`",
+        )?;
+        let (events, queue) = mpsc::channel(QUEUED_EVENTS);
+        let reporter =
+            Reporter { controller: DRIVER.to_owned(), instance: Some(node_name.to_owned()) };
+        tokio::spawn(send_events(Recorder::new(client.clone(), reporter), queue));
+        Ok(Arc::new(Self {
+            pods: Api::namespaced(client.clone(), NAMESPACE),
+            client,
+            node_name: node_name.to_owned(),
+            node_uid: OnceCell::new(),
+            known: watch::Sender::new(None),
+            events,
+            metrics: Arc::new(Metrics::new()),
+        }))
+    }
+
+    pub async fn follow_pods(&self, driver: &Driver) {
+        let own_node = format!("spec.nodeName={}", self.node_name);
+        let selection = watcher::Config::default().fields(&own_node).labels(VOLUME_LABEL);
+        let mut changes = watcher(self.pods.clone(), selection).default_backoff().boxed();
+        let mut listed = HashMap::new();
+        while let Some(change) = changes.next().await {
+            match change {
+                Ok(watcher::Event::Init) => listed.clear(),
+                Ok(watcher::Event::InitApply(pod)) => {
+                    self.delete_if_orphan(&pod, driver).await;
+                    listed.insert(pod.name_any(), pod);
+                }
+                Ok(watcher::Event::InitDone) => {
+                    self.known.send_replace(Some(std::mem::take(&mut listed)));
+                }
+                Ok(watcher::Event::Apply(pod)) => {
+                    self.delete_if_orphan(&pod, driver).await;
+                    self.change_known(|known| drop(known.insert(pod.name_any(), pod)));
+                }
+                Ok(watcher::Event::Delete(pod)) => {
+                    self.change_known(|known| drop(known.remove(&pod.name_any())));
+                }
+                Err(error) => {
+                    log::write(
+                        Level::Warning,
+                        "cannot watch pods",
+                        json!({"error": error.to_string()}),
+                    );
+                }
+            }
+        }
+    }
+
+    fn change_known(&self, change: impl FnOnce(&mut HashMap<String, Pod>)) {
+        self.known.send_modify(|known| known.as_mut().map_or((), change));
+    }
+
+    /// The kubelet's folder may have been wiped, or a creation may have outlived its driver.
+    async fn delete_if_orphan(&self, pod: &Pod, driver: &Driver) {
+        let is_owned = pod.labels().get(VOLUME_LABEL).is_some_and(|id| driver.has_volume(id));
+        if !is_owned && pod.metadata.deletion_timestamp.is_none() {
+            let name = pod.name_any();
+            let error = self.delete_pod(&name).await.err().map(|error| format!("{error:#}"));
+            log::write(
+                Level::Warning,
+                "a mounter pod has no volume",
+                json!({"pod": name, "error": error}),
+            );
+        }
+    }
+
+    /// The driver's token says it, so the driver needs no right to read nodes.
+    async fn node_uid(&self) -> Result<String> {
+        let reviews: Api<SelfSubjectReview> = Api::all(self.client.clone());
+        let review =
+            reviews.create(&Default::default(), &Default::default()).await.map_err(plain)?;
+        let uid = review.status.and_then(|it| it.user_info?.extra?.remove(NODE_UID_KEY)?.pop());
+        uid.context(
+            "the driver's token names no node; it has to run in a pod, on Kubernetes 1.30 or later",
+        )
+    }
+}
+
+impl Host for Cluster {
+    fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
+        let mounters: Api<Mounter> = Api::all(self.client.clone());
+        async move { Ok(mounters.get_opt(name).await.map_err(plain)?.map(Arc::new)) }.boxed()
+    }
+
+    fn start_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
+        async move {
+            // `kubectl drain` refuses a pod that has no controller.
+            pod.metadata.owner_references = Some(vec![OwnerReference {
+                api_version: "v1".to_owned(),
+                kind: "Node".to_owned(),
+                name: self.node_name.clone(),
+                uid: self.node_uid.get_or_try_init(|| self.node_uid()).await?.clone(),
+                controller: Some(true),
+                ..Default::default()
+            }]);
+            let spec = pod.spec.get_or_insert_default();
+            spec.node_name = Some(self.node_name.clone());
+            spec.priority_class_name = Some(PRIORITY_CLASS.to_owned());
+            let everything =
+                Toleration { operator: Some("Exists".to_owned()), ..Default::default() };
+            spec.tolerations = Some(vec![everything]);
+            self.known.subscribe().wait_for(Option::is_some).await?;
+            let pod = self.pods.create(&Default::default(), &pod).await.map_err(plain)?;
+            // The watch may be behind, and a pod that is not known counts as deleted.
+            self.change_known(|known| _ = known.entry(pod.name_any()).or_insert(pod));
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn watch_pod<'a>(&'a self, name: &'a str, is_done: PodObserver<'a>) -> BoxFuture<'a, ()> {
+        async move {
+            let mut known = self.known.subscribe();
+            let _ = known
+                .wait_for(|known| known.as_ref().is_some_and(|it| is_done(it.get(name))))
+                .await;
+        }
+        .boxed()
+    }
+
+    fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
+        async move {
+            match self.pods.delete(name, &Default::default()).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => {
+                    self.change_known(|known| drop(known.remove(name)));
+                    Ok(())
+                }
+                result => result.map(drop).map_err(plain),
+            }
+        }
+        .boxed()
+    }
+
+    fn record(&self, event: Event<'_>) {
+        self.metrics.count(&event);
+        let Event { what, consumer, mounter, mut message } = event;
+        let pod = format!("{}/{}", consumer.namespace, consumer.name);
+        let level = if what.is_trouble() { Level::Warning } else { Level::Info };
+        log::write(
+            level,
+            &message,
+            json!({"reason": what.reason(), "pod": pod, "mounter": mounter}),
+        );
+        // The kubelet makes an Event of a refusal, and success is not worth a write.
+        if matches!(what, What::Mounted(_) | What::Unmounted | What::Refused) {
+            return;
+        }
+        if message.len() > NOTE_BYTES {
+            // The start has the cause, and the end has the utility's last words.
+            let end = message.ceil_char_boundary(message.len() - NOTE_BYTES / 2);
+            message.replace_range(message.floor_char_boundary(NOTE_BYTES / 2 - 5)..end, " ... ");
+        }
+        let event = events::Event {
+            type_: if what.is_trouble() { EventType::Warning } else { EventType::Normal },
+            reason: what.reason().to_owned(),
+            note: Some(message),
+            action: "Mount".to_owned(),
+            secondary: None,
+        };
+        let regarding = ObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("Pod".to_owned()),
+            namespace: Some(consumer.namespace.clone()),
+            name: Some(consumer.name.clone()),
+            uid: Some(consumer.uid.clone()),
+            ..Default::default()
+        };
+        let _ = self.events.try_send((event, regarding));
+    }
+}
+
+async fn send_events(
+    recorder: Recorder,
+    mut queue: mpsc::Receiver<(events::Event, ObjectReference)>,
+) {
+    while let Some((mut event, regarding)) = queue.recv().await {
+        // The recorder folds events of one action into a series, whose note cannot change. So
+        // another cause has to be another action.
+        if event.type_ == EventType::Warning {
+            let words = event.note.iter().flat_map(|note| note.split_whitespace());
+            let lasting =
+                words.filter(|word| !word.contains(|it: char| it.is_ascii_digit() || it == '/'));
+            let mut hash = std::hash::DefaultHasher::new();
+            lasting.for_each(|word| std::hash::Hash::hash(word, &mut hash));
+            event.action += &format!("-{:04x}", std::hash::Hasher::finish(&hash) as u16);
+        }
+        if let Err(error) = recorder.publish(&event, &regarding).await {
+            let error = plain(error).to_string();
+            log::write(Level::Warning, "cannot record an Event", json!({"error": error}));
+        }
+    }
+}
+
+/// kube's own text repeats the whole response.
+fn plain(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow!("{}", status.message),
+        error => error.into(),
+    }
+}

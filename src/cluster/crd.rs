@@ -1,0 +1,81 @@
+//! The CustomResourceDefinition of `Mounter`, made from its Rust type.
+
+use k8s_openapi::Resource;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use crate::manifest::mounter::{Mounter, MounterSpec, RESERVED_NAMES};
+
+pub fn definition() -> Value {
+    let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{}.{}", Mounter::URL_PATH_SEGMENT, Mounter::GROUP)},
+        "spec": {
+            "group": Mounter::GROUP,
+            "scope": "Cluster",
+            "names": {"kind": Mounter::KIND, "plural": Mounter::URL_PATH_SEGMENT, "singular": "mounter"},
+            "versions": [{
+                "name": Mounter::VERSION,
+                "served": true,
+                "storage": true,
+                "additionalPrinterColumns": [
+                    column("Mode", "string", ".spec.mode"),
+                    column("Image", "string", ".spec.image"),
+                    column("Namespaces", "string", ".spec.namespaces"),
+                    column("Age", "date", ".metadata.creationTimestamp"),
+                ],
+                "schema": {"openAPIV3Schema": {
+                    "type": "object",
+                    "required": ["spec"],
+                    "properties": {"spec": spec_schema()},
+                }},
+            }],
+        },
+    })
+}
+
+fn spec_schema() -> Value {
+    let settings = SchemaSettings::openapi3().with(|settings| {
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
+    });
+    let mut spec = settings.into_generator().into_root_schema_for::<MounterSpec>().to_value();
+    tidy(&mut spec, 0);
+    spec["properties"]["mode"]["default"] = "FUSE".into();
+    spec["x-kubernetes-validations"] = json!([{
+        "rule": "self.mode != 'FUSE' || !has(self.runAsUser) || self.runAsUser != 0",
+        "fieldPath": ".runAsUser",
+        "message": "must not be 0 in mode FUSE",
+    }]);
+    spec["properties"]["parameters"]["items"]["properties"]["name"]["not"] =
+        json!({"enum": RESERVED_NAMES});
+    spec
+}
+
+/// Makes a schema structural. Kubernetes' own types lose their descriptions, which `kubectl apply`
+/// could not hold in its annotation.
+fn tidy(schema: &mut Value, depth: usize) {
+    let is_quantity =
+        schema["description"].as_str().is_some_and(|it| it.starts_with("Quantity is"));
+    let is_number_or_text = is_quantity || schema["x-kubernetes-int-or-string"] == true;
+    if is_number_or_text {
+        *schema = json!({"x-kubernetes-int-or-string": true});
+    }
+    let is_own = depth <= 1 || schema.get("minLength").is_some() || schema.get("pattern").is_some();
+    let Some(schema) = schema.as_object_mut() else { return };
+    schema.retain(|key, _| {
+        !matches!(key.as_str(), "title" | "default" | "nullable")
+            && (is_own || key != "description")
+    });
+    for (key, inner) in schema {
+        match (key.as_str(), inner) {
+            ("items" | "additionalProperties", inner) => tidy(inner, depth + 1),
+            ("properties", Value::Object(all)) => {
+                all.values_mut().for_each(|it| tidy(it, depth + 1))
+            }
+            _ => {}
+        }
+    }
+}

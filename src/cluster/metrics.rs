@@ -1,0 +1,82 @@
+//! Prometheus metrics. Labels hold only what an administrator has named.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+
+use crate::mounter::{Event, What};
+
+type Labels = Vec<(&'static str, String)>;
+type Times = Family<Labels, Histogram>;
+
+pub struct Metrics {
+    registry: Registry,
+    volumes: Family<Labels, Gauge>,
+    mounts: Family<Labels, Counter>,
+    healings: Family<Labels, Counter>,
+    failures: Family<Labels, Counter>,
+    mount_times: Times,
+    healing_times: Times,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let times =
+            || Times::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 2.0, 14)));
+        let (volumes, mounts, healings, failures) = Default::default();
+        let (registry, mount_times, healing_times) =
+            (Registry::with_prefix("mountlet"), times(), times());
+        let mut all =
+            Self { registry, volumes, mounts, healings, failures, mount_times, healing_times };
+        let registry = &mut all.registry;
+        registry.register("volumes", "Volumes on this node", all.volumes.clone());
+        registry.register("mounts", "Volumes that were mounted", all.mounts.clone());
+        registry.register("healings", "Mounts that were replaced", all.healings.clone());
+        registry.register(
+            "failures",
+            "Failures, by the reason of their Event",
+            all.failures.clone(),
+        );
+        for (name, help, times) in [
+            ("mount_duration", "From the first request to the mount", &all.mount_times),
+            ("healing_duration", "From a utility's end to the healed mount", &all.healing_times),
+        ] {
+            registry.register_with_unit(name, help, Unit::Seconds, times.clone());
+        }
+        all
+    }
+
+    pub fn count(&self, event: &Event<'_>) {
+        let mut labels = vec![("mounter", event.mounter.to_owned())];
+        let time = |counters: &Family<Labels, Counter>, times: &Times, took: Duration| {
+            counters.get_or_create(&labels).inc();
+            times.get_or_create(&labels).observe(took.as_secs_f64());
+        };
+        match event.what {
+            What::Mounted(took) => time(&self.mounts, &self.mount_times, took),
+            What::Healed(took) => time(&self.healings, &self.healing_times, took),
+            What::Unmounted => {}
+            trouble => {
+                labels.push(("reason", trouble.reason().to_owned()));
+                self.failures.get_or_create(&labels).inc();
+            }
+        }
+    }
+
+    /// `census` is [`crate::mounter::Driver::census`].
+    pub fn render(&self, census: Vec<(String, bool)>) -> String {
+        self.volumes.clear();
+        for (mounter, is_served) in census {
+            let labels = vec![("mounter", mounter), ("served", is_served.to_string())];
+            self.volumes.get_or_create(&labels).inc();
+        }
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
+    }
+}

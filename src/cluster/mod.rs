@@ -1,0 +1,125 @@
+//! The driver on a node of a real cluster: beside a kubelet, and with the Kubernetes API as its host.
+
+mod api;
+mod crd;
+mod http;
+mod install;
+mod log;
+mod metrics;
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use install::manifests;
+
+use crate::csi::server::Registrar;
+use crate::linux::{mount, socket};
+use crate::manifest::mounter::DRIVER;
+use crate::mounter::{Driver, Host, Node};
+use crate::state;
+use log::Level;
+
+pub struct Config {
+    pub node_name: String,
+    pub kubelet_dir: PathBuf,
+    /// Of the pod that this process runs in.
+    pub pod_uid: Option<String>,
+    /// For `/metrics`, `/healthz` and `/readyz`.
+    pub listen: Option<SocketAddr>,
+}
+
+/// Serves until SIGTERM or SIGINT. Volumes stay as they are, for the next driver.
+pub async fn run(config: Config) -> Result<()> {
+    let Config { node_name, kubelet_dir, pod_uid, listen } = config;
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    check_kubelet_dir(&kubelet_dir, pod_uid.as_deref())?;
+    let own_dir = kubelet_dir.join("plugins").join(DRIVER);
+    let _lock = lock(&own_dir)?;
+    // Each volume takes several descriptors.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = setrlimit(Resource::Nofile, files);
+
+    let web = http::listen(listen).await?;
+    let cluster = api::Cluster::connect(&node_name).await?;
+    let real_kubelet_dir = kubelet_dir.clone();
+    let node = Node { name: node_name, kubelet_dir: kubelet_dir.clone(), real_kubelet_dir };
+    let driver = Driver::start(Arc::clone(&cluster) as Arc<dyn Host>, node)?;
+
+    let endpoint = own_dir.join("csi.sock");
+    let registration = kubelet_dir.join(format!("plugins_registry/{DRIVER}-reg.sock"));
+    let (csi, registry) = (listen_anew(&endpoint)?, listen_anew(&registration)?);
+    let is_registered = Arc::new(AtomicBool::new(false));
+    let site = http::Site {
+        driver: Arc::clone(&driver),
+        metrics: Arc::clone(&cluster.metrics),
+        is_registered: Arc::clone(&is_registered),
+    };
+    let registrar = Registrar {
+        driver: DRIVER.to_owned(),
+        endpoint: endpoint.to_string_lossy().into_owned(),
+        on_verdict: Box::new(move |verdict| {
+            is_registered.store(verdict.is_ok(), Ordering::Relaxed);
+            match verdict {
+                Ok(()) => log::write(Level::Info, "registered with the kubelet", json!({})),
+                Err(cause) => {
+                    log::write(Level::Error, "refused by the kubelet", json!({"error": cause}))
+                }
+            }
+        }),
+    };
+    let facts = json!({"version": env!("CARGO_PKG_VERSION"), "volumes": driver.census().len()});
+    log::write(Level::Info, "started", facts);
+    let result = tokio::select! {
+        Err(error) = Arc::clone(&driver).serve(csi) => Err(error).context("the CSI socket failed"),
+        Err(error) = registrar.serve(registry) => Err(error).context("the registration socket failed"),
+        () = site.serve(web) => Ok(()),
+        () = cluster.follow_pods(&driver) => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    let _ = fs::remove_file(registration);
+    result
+}
+
+fn check_kubelet_dir(folder: &Path, pod_uid: Option<&str>) -> Result<()> {
+    let own_pod = folder.join("pods").join(pod_uid.unwrap_or_default());
+    for proof in [own_pod, folder.join("plugins_registry")] {
+        ensure!(
+            proof.is_dir(),
+            "{} is not the folder of this node's kubelet, as there is no {}; install the driver \
+             with --kubelet-dir set to the kubelet's --root-dir",
+            folder.display(),
+            proof.display()
+        );
+    }
+    ensure!(
+        mount::sharing(folder)?.shared,
+        "mounts in {} would not reach the kubelet; mount it with mountPropagation: Bidirectional",
+        folder.display()
+    );
+    Ok(())
+}
+
+/// Two drivers would heal against each other.
+fn lock(own_dir: &Path) -> Result<File> {
+    state::create_private_dir(own_dir)?;
+    let lock = File::open(own_dir)?;
+    ensure!(lock.try_lock().is_ok(), "another driver runs on this node; stop it first");
+    Ok(lock)
+}
+
+fn listen_anew(path: &Path) -> Result<UnixListener> {
+    let _ = fs::remove_file(path);
+    socket::listen(path).with_context(|| format!("cannot listen on {}", path.display()))
+}

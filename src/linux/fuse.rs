@@ -1,0 +1,131 @@
+//! The FUSE device: mounting with it, and answering in place of a server that has died.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::MountFlags;
+
+use super::detached;
+
+const DEVICE_NUMBER: (u32, u32) = (10, 229);
+const NOTIFY_RESEND: i32 = 7;
+/// The kernel refuses a buffer that could not take the largest write that the server asked for.
+const USUAL_BUFFER: usize = (1 << 20) + (8 << 10);
+const LARGEST_BUFFER: usize = 512 << 20;
+
+/// Mounts a new connection, which every user may use, and returns its descriptor. Calls wait until
+/// a server reads from that. `options` are more of the kernel's.
+pub fn mount(
+    subtype: &str,
+    target: &Path,
+    flags: MountFlags,
+    options: &[String],
+) -> Result<OwnedFd> {
+    let device = rustix::fs::open("/dev/fuse", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+        .context("cannot open /dev/fuse; run `modprobe fuse` on the node")?;
+    let own = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+    let options = CString::new([&[own], options].concat().join(","))?;
+    rustix::mount::mount(subtype, target, format!("fuse.{subtype}"), flags, options.as_c_str())
+        .with_context(|| format!("cannot mount FUSE on {}", target.display()))?;
+    Ok(device)
+}
+
+pub fn is_fuse(fs_type: &str) -> bool {
+    matches!(fs_type.split('.').next(), Some("fuse" | "fuseblk"))
+}
+
+/// Whether a descriptor from a pod is what the pod says.
+pub fn is_device(fd: &OwnedFd) -> bool {
+    detached::cached_status(fd).is_ok_and(|status| {
+        FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice
+            && (status.stx_rdev_major, status.stx_rdev_minor) == DEVICE_NUMBER
+    })
+}
+
+/// Queues again what the dead server had read and not answered. Needs Linux 6.9.
+pub fn resend(device: &OwnedFd) -> io::Result<()> {
+    reply(device, 0, NOTIFY_RESEND)
+}
+
+pub struct Request {
+    opcode: u32,
+    unique: u64,
+}
+
+mod opcode {
+    pub const FORGET: u32 = 2;
+    pub const READ: u32 = 15;
+    pub const WRITE: u32 = 16;
+    pub const RELEASE: u32 = 18;
+    pub const FSYNC: u32 = 20;
+    pub const FLUSH: u32 = 25;
+    pub const READDIR: u32 = 28;
+    pub const RELEASEDIR: u32 = 29;
+    pub const INTERRUPT: u32 = 36;
+    pub const DESTROY: u32 = 38;
+    pub const BATCH_FORGET: u32 = 42;
+    pub const READDIRPLUS: u32 = 44;
+}
+
+impl Request {
+    /// Takes up to `most` requests. Fails with `WouldBlock` if there is none, and with ENODEV once
+    /// the file system is gone.
+    pub fn take(device: &OwnedFd, most: usize) -> io::Result<Vec<Self>> {
+        // Whoever else has the descriptor can change this at any time.
+        rustix::fs::fcntl_setfl(device, OFlags::NONBLOCK)?;
+        let mut buffer = vec![0; USUAL_BUFFER];
+        let mut requests = Vec::new();
+        while requests.len() < most {
+            match rustix::io::read(device, &mut buffer) {
+                Ok(_) => requests.extend(Self::parse(&buffer)),
+                Err(Errno::INVAL) if buffer.len() < LARGEST_BUFFER => {
+                    buffer = vec![0; buffer.len() * 2];
+                }
+                Err(errno) if requests.is_empty() => return Err(errno.into()),
+                Err(_) => break,
+            }
+        }
+        Ok(requests)
+    }
+
+    fn parse(header: &[u8]) -> Option<Self> {
+        let opcode = u32::from_ne_bytes(*header.get(4..)?.first_chunk()?);
+        Some(Self { opcode, unique: u64::from_ne_bytes(*header.get(8..)?.first_chunk()?) })
+    }
+
+    /// Whether the caller may have come by a path, rather than by a file that was open before.
+    pub fn may_be_by_path(&self) -> bool {
+        use opcode::{FLUSH, FSYNC, READ, READDIR, READDIRPLUS, WRITE};
+        self.verdict() == Some(Errno::STALE.raw_os_error())
+            && !matches!(self.opcode, READ | WRITE | FSYNC | FLUSH | READDIR | READDIRPLUS)
+    }
+
+    /// On ESTALE the kernel walks the caller's path once more, and finds what is mounted there now.
+    pub fn refuse(&self, device: &OwnedFd) {
+        if let Some(errno) = self.verdict() {
+            // This fails if the caller has been killed meanwhile.
+            let _ = reply(device, self.unique, -errno);
+        }
+    }
+
+    fn verdict(&self) -> Option<i32> {
+        match self.opcode {
+            opcode::FORGET | opcode::BATCH_FORGET | opcode::INTERRUPT => None,
+            opcode::RELEASE | opcode::RELEASEDIR | opcode::DESTROY => Some(0),
+            // A `close` that succeeded would say that the data has been stored.
+            opcode::FLUSH => Some(Errno::IO.raw_os_error()),
+            _ => Some(Errno::STALE.raw_os_error()),
+        }
+    }
+}
+
+fn reply(device: &OwnedFd, unique: u64, error: i32) -> io::Result<()> {
+    let header = [&16u32.to_ne_bytes()[..], &error.to_ne_bytes(), &unique.to_ne_bytes()].concat();
+    rustix::io::write(device, &header)?;
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! Working inside other processes' mount namespaces.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+
+use super::mountinfo::{self, Mount};
+use super::namespace::on_own_thread;
+use super::{detached, mount};
+
+pub struct MountNamespace {
+    file: File,
+    pub id: u64,
+}
+
+impl MountNamespace {
+    /// Of `self`, or of a process by its id.
+    pub fn of(process: &str) -> Result<Self> {
+        let path = format!("/proc/{process}/ns/mnt");
+        let file = File::open(&path).with_context(|| format!("cannot open {path}"))?;
+        Ok(Self { id: file.metadata()?.ino(), file })
+    }
+
+    /// Each that a process is in, this process's first.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let processes = names.filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()));
+        let mut seen = HashSet::new();
+        let namespaces = ["self".to_owned()].into_iter().chain(processes).map(|it| Self::of(&it));
+        namespaces.flatten().filter(move |namespace| seen.insert(namespace.id))
+    }
+
+    /// Whether another user namespace owns it. Its root could lift the flags of a mount put there.
+    pub fn is_foreign(&self) -> Result<bool> {
+        // SAFETY: this request takes no argument.
+        let owner = unsafe { libc::ioctl(self.file.as_raw_fd(), libc::NS_GET_USERNS) };
+        if owner < 0 {
+            return Ok(true);
+        }
+        // SAFETY: the new descriptor has no other owner.
+        let owner = unsafe { File::from_raw_fd(owner) };
+        Ok(owner.metadata()?.ino() != fs::metadata("/proc/self/ns/user")?.ino())
+    }
+
+    /// Runs `work` on a thread that has entered the namespace.
+    pub fn enter<T: Send>(&self, work: impl FnOnce(Inside) -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            let own = File::open("/proc/thread-self")?;
+            unshare(UnshareFlags::FS)?;
+            let kind = Some(LinkNameSpaceType::Mount);
+            rustix::thread::move_into_link_name_space(self.file.as_fd(), kind)
+                .context("cannot enter a mount namespace")?;
+            rustix::process::fchdir(own)?;
+            work(Inside(()))
+        })
+    }
+}
+
+/// Runs `work` in a copy of this namespace that ends with it, and whose mounts go nowhere else.
+pub fn in_scratch<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_own_thread(|| {
+        unshare(UnshareFlags::FS | UnshareFlags::NEWNS)?;
+        mount::set_propagation(Path::new("/"), mount::RPRIVATE)?;
+        work()
+    })
+}
+
+fn unshare(flags: UnshareFlags) -> Result<()> {
+    // SAFETY: only `UnshareFlags::FILES` is unsafe, as it parts a thread from its descriptors.
+    unsafe { rustix::thread::unshare_unsafe(flags) }.context("cannot unshare")
+}
+
+/// A thread in another namespace. `/proc` is not to be trusted there, so the thread's working
+/// folder is its own folder in the `/proc` that it came from.
+#[derive(Clone, Copy)]
+pub struct Inside(());
+
+impl Inside {
+    pub fn table(self) -> Result<Vec<Mount>> {
+        let mut table = Vec::with_capacity(16 << 10);
+        File::open("mountinfo")?.read_to_end(&mut table)?;
+        mountinfo::parse(&table)
+    }
+
+    /// Opens the top of a mount from [`Inside::table`], and makes sure that it is that one.
+    pub fn open(self, wanted: &Mount) -> Result<OwnedFd> {
+        let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let top = rustix::fs::openat2(CWD, &wanted.point, flags, Mode::empty(), resolve)?;
+        let info = fs::read_to_string(format!("fdinfo/{}", top.as_raw_fd()))?;
+        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
+        let is_same = id == Some(wanted.id) && detached::device_of(&top)? == wanted.device;
+        ensure!(is_same, "another mount has taken its place");
+        Ok(top)
+    }
+
+    pub fn set_propagation(self, top: &OwnedFd, flags: MountPropagationFlags) -> Result<()> {
+        Ok(rustix::mount::mount_change(format!("fd/{}", top.as_raw_fd()), flags)?)
+    }
+
+    /// As [`mount::detach`].
+    pub fn detach(self, top: &OwnedFd) -> Result<()> {
+        self.set_propagation(top, mount::RPRIVATE)?;
+        Ok(rustix::mount::unmount(format!("fd/{}", top.as_raw_fd()), UnmountFlags::DETACH)?)
+    }
+}

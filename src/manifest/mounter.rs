@@ -1,0 +1,302 @@
+//! The `Mounter` kind: a mount utility in an image, and what pods may ask of it.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use k8s_openapi::api::core::v1::{
+    EnvVar, LocalObjectReference, ResourceRequirements, Volume, VolumeMount,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use regex::Regex;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The CSI driver that serves Mounters.
+pub const DRIVER: &str = "csi.mountlet.dev";
+/// The volume attribute that names the Mounter.
+pub const MOUNTER_ATTRIBUTE: &str = "mounter";
+/// No parameter can have these names.
+pub const RESERVED_NAMES: [&str; 3] = [MOUNTER_ATTRIBUTE, "MOUNT_POINT", "SECRETS_DIR"];
+/// The names of mountlet's own volumes in a mounter pod start with this.
+pub const OWN_VOLUMES: &str = "mountlet-";
+const NAME_PATTERN: &str = "^[A-Za-z_][A-Za-z0-9_.-]*$";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Mounter {
+    pub api_version: String,
+    pub kind: String,
+    pub metadata: ObjectMeta,
+    pub spec: MounterSpec,
+}
+
+/// A mount utility in an image. Pods use it through the CSI driver csi.mountlet.dev.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["image", "command", "namespaces"]))]
+pub struct MounterSpec {
+    /// The image that holds the utility.
+    #[schemars(length(min = 1))]
+    pub image: String,
+    /// The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR) and parameters are expanded.
+    #[schemars(length(min = 1))]
+    pub command: Vec<String>,
+    /// FUSE runs the utility without privileges. Privileged lets it mount by itself.
+    pub mode: Mode,
+    /// The namespaces whose pods may use this Mounter. "*" stands for all.
+    #[schemars(length(min = 1))]
+    pub namespaces: Vec<String>,
+    /// The volume attributes that a pod may set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub parameters: Vec<Parameter>,
+    /// The keys of the volume's Secret that become environment variables.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(pattern(NAME_PATTERN)))]
+    pub secret_env: Vec<String>,
+    /// As in a container. Values are expanded like the command.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<EnvVar>,
+    /// As in a container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<ResourceRequirements>,
+    /// As in a pod.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
+    /// As in a container.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volume_mounts: Vec<VolumeMount>,
+    /// As in a pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_network: Option<bool>,
+    /// As in a pod. The Secrets are in the driver's namespace.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+    /// A service account in the driver's namespace. Without one, the utility gets no token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// The utility's user and group. The default is 65534 for FUSE, and 0 for Privileged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = i32::MAX))]
+    pub run_as_user: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    #[default]
+    #[serde(rename = "FUSE")]
+    Fuse,
+    Privileged,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(extend("required" = ["name", "pattern"]))]
+pub struct Parameter {
+    /// The volume attribute, and the name in $(name).
+    #[schemars(pattern(NAME_PATTERN))]
+    pub name: String,
+    /// A regular expression that has to match the whole value.
+    #[schemars(length(min = 1))]
+    pub pattern: String,
+    /// Without a default, every volume has to set the parameter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default: Option<String>,
+}
+
+impl k8s_openapi::Resource for Mounter {
+    const API_VERSION: &str = "mountlet.dev/v1alpha1";
+    const GROUP: &str = "mountlet.dev";
+    const KIND: &str = "Mounter";
+    const VERSION: &str = "v1alpha1";
+    const URL_PATH_SEGMENT: &str = "mounters";
+    type Scope = k8s_openapi::ClusterResourceScope;
+}
+
+impl k8s_openapi::Metadata for Mounter {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+impl Parameter {
+    /// Why `value` cannot be given to a utility, if it cannot.
+    pub fn check(&self, value: &str) -> Result<(), String> {
+        if value.starts_with('-') {
+            Err("must not start with -".to_owned())
+        } else if value.split('/').any(|element| element == "..") {
+            Err("must not hold .. as a path element".to_owned())
+        } else if value.contains(char::is_control) {
+            Err("must not hold a control character".to_owned())
+        } else if !self.regex()?.is_match(value) {
+            Err(format!("must match {}", self.pattern))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn regex(&self) -> Result<Regex, String> {
+        // Alone first, or `a)|(b` would get out of the anchors.
+        let whole =
+            Regex::new(&self.pattern).and(Regex::new(&format!(r"\A(?:{})\z", self.pattern)));
+        whole.map_err(|error| {
+            let error = error.to_string();
+            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            format!("is not a regular expression: {cause}")
+        })
+    }
+}
+
+impl MounterSpec {
+    /// Each fault, after its field below `spec`. What is as in a pod is left to a pod's validation.
+    pub fn faults(&self) -> Vec<(String, String)> {
+        let mut faults = Vec::new();
+        let mut refuse = |field: String, message: &str| faults.push((field, message.to_owned()));
+        if self.image.trim().is_empty() {
+            refuse("image".into(), "is required");
+        }
+        if self.command.first().is_none_or(String::is_empty) {
+            refuse("command".into(), "is required; the image's entrypoint is not used");
+        }
+        if self.namespaces.is_empty() {
+            refuse("namespaces".into(), r#"is required; list who may use it, or write ["*"]"#);
+        }
+        for (index, namespace) in self.namespaces.iter().enumerate() {
+            let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+            if namespace != "*" && (namespace.is_empty() || !namespace.bytes().all(is_allowed)) {
+                refuse(format!("namespaces[{index}]"), r#"must be a namespace's name, or "*""#);
+            }
+        }
+        match self.run_as_user {
+            Some(0) if self.mode == Mode::Fuse => refuse(
+                "runAsUser".into(),
+                "must not be 0 in mode FUSE; choose another user, or mode: Privileged",
+            ),
+            Some(user) if !(0..=i32::MAX.into()).contains(&user) => {
+                refuse("runAsUser".into(), "must be between 0 and 2147483647");
+            }
+            _ => {}
+        }
+        self.check_names(&mut refuse);
+        self.check_volumes(&mut refuse);
+        faults
+    }
+
+    fn check_names(&self, refuse: &mut impl FnMut(String, &str)) {
+        let not_a_name = "must be letters, digits, _, . and -, and start with a letter or _";
+        let mut seen = HashSet::new();
+        for (index, parameter) in self.parameters.iter().enumerate() {
+            let field = |name| format!("parameters[{index}].{name}");
+            if !is_name(&parameter.name) {
+                refuse(field("name"), not_a_name);
+            } else if RESERVED_NAMES.contains(&parameter.name.as_str()) {
+                refuse(field("name"), "is reserved; choose another");
+            } else if !seen.insert(&parameter.name) {
+                refuse(field("name"), "is used twice");
+            }
+            if parameter.pattern.is_empty() {
+                refuse(field("pattern"), "is required; make it as narrow as you can");
+            } else if let Err(fault) = parameter.regex() {
+                refuse(field("pattern"), &fault);
+            } else if let Some(Err(fault)) =
+                parameter.default.as_ref().map(|it| parameter.check(it))
+            {
+                refuse(field("default"), &fault);
+            }
+        }
+        for (index, _) in self.secret_env.iter().enumerate().filter(|(_, key)| !is_name(key)) {
+            refuse(format!("secretEnv[{index}]"), not_a_name);
+        }
+    }
+
+    fn check_volumes(&self, refuse: &mut impl FnMut(String, &str)) {
+        for (index, volume) in self.volumes.iter().enumerate() {
+            if volume.name.starts_with(OWN_VOLUMES) {
+                refuse(format!("volumes[{index}].name"), "must not start with mountlet-");
+            }
+            if volume.csi.as_ref().is_some_and(|csi| csi.driver.eq_ignore_ascii_case(DRIVER)) {
+                refuse(format!("volumes[{index}].csi.driver"), "a Mounter cannot use a Mounter");
+            }
+        }
+        for (index, mount) in self.volume_mounts.iter().enumerate() {
+            let path = Path::new("/").join(&mount.mount_path);
+            if path.starts_with("/mountlet") {
+                refuse(format!("volumeMounts[{index}].mountPath"), "must not be in /mountlet");
+            }
+        }
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn values_are_checked_whatever_the_pattern_allows() {
+        for (pattern, value, fault) in [
+            ("[a-z]+", "docs", None),
+            ("[a-z]+", "docs,allow_root", Some("must match")),
+            ("a|b", "ab", Some("must match")),
+            ("a)|(b", "ax", Some("not a regular expression")),
+            ("(?s).*", "a..b/.c", None),
+            ("(?s).*", "-o", Some("start with -")),
+            ("(?s).*", "..", Some("path element")),
+            ("(?s).*", "a/../b", Some("path element")),
+            ("(?s).*", "a\nb", Some("control character")),
+        ] {
+            let said = Parameter { pattern: pattern.into(), ..Default::default() }.check(value);
+            match fault {
+                None => said.unwrap(),
+                Some(fault) => assert!(said.unwrap_err().contains(fault), "{pattern} {value}"),
+            }
+        }
+    }
+
+    #[test]
+    fn each_fault_names_its_field() {
+        let parameter = json!({"name": "a", "pattern": "x"});
+        for (key, value, field) in [
+            ("image", json!(""), "image"),
+            ("command", json!([]), "command"),
+            ("namespaces", json!([]), "namespaces"),
+            ("namespaces", json!(["team-*"]), "namespaces[0]"),
+            ("runAsUser", json!(0), "runAsUser"),
+            ("runAsUser", json!(-1), "runAsUser"),
+            ("secretEnv", json!(["../x"]), "secretEnv[0]"),
+            ("parameters", json!([parameter, parameter]), "parameters[1].name"),
+            ("parameters", json!([{"name": "mounter", "pattern": "x"}]), "parameters[0].name"),
+            ("parameters", json!([{"name": "a"}]), "parameters[0].pattern"),
+            ("parameters", json!([{"name": "a", "pattern": "("}]), "parameters[0].pattern"),
+            (
+                "parameters",
+                json!([{"name": "a", "pattern": "x", "default": "y"}]),
+                "parameters[0].default",
+            ),
+            ("volumes", json!([{"name": "mountlet-tmp"}]), "volumes[0].name"),
+            ("volumes", json!([{"name": "a", "csi": {"driver": DRIVER}}]), "volumes[0].csi.driver"),
+            (
+                "volumeMounts",
+                json!([{"name": "a", "mountPath": "mountlet/bin"}]),
+                "volumeMounts[0].mountPath",
+            ),
+        ] {
+            let mut spec = json!({"image": "i", "command": ["c"], "namespaces": ["*"]});
+            spec[key] = value;
+            let faults = serde_json::from_value::<MounterSpec>(spec).unwrap().faults();
+            assert_eq!(faults.iter().map(|(field, _)| field).collect::<Vec<_>>(), [field]);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Builds what takes a dead mount's place: the same part of the new file system, with the same
+//! flags and propagation, and with the same mounts within. It is complete before anybody sees it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
+
+use super::table::{Table, sub_path};
+use super::{Healing, table_of};
+use crate::linux::detached::{self, Detached};
+use crate::linux::mount;
+use crate::linux::mount_namespace::{MountNamespace, in_scratch};
+use crate::linux::mountinfo::Mount;
+
+pub struct Replacement {
+    pub tree: Detached,
+    /// A complaint for each nested mount that could not be made again.
+    pub lost: Vec<String>,
+}
+
+/// One mount of the replacement.
+struct Part {
+    mount: Detached,
+    /// What it becomes a peer of once the mounts within it are in place. They would spread before.
+    peer: Option<Detached>,
+}
+
+impl Replacement {
+    pub fn build(healing: &Healing, old: &Mount, nested: &[&Mount]) -> Result<Self> {
+        let holds_any = |outer: &Mount| nested.iter().any(|inner| inner.parent == outer.id);
+        let top = Part::of_volume(healing, old, !nested.is_empty())?;
+        if nested.is_empty() {
+            return Ok(Self { tree: top.mount, lost: Vec::new() });
+        }
+        // The driver's own view may be a container's, and PID 1 sees the whole node.
+        let namespaces = ["self", "1"].into_iter().filter_map(|it| MountNamespace::of(it).ok());
+        let node: Vec<_> = namespaces.filter_map(|it| Some((table_of(&it).ok()?, it))).collect();
+        let part_for = |inner: &&Mount| match healing.is_dead(inner) {
+            true => Part::of_volume(healing, inner, holds_any(inner)),
+            false => Part::of_node(healing, &node, inner, holds_any(inner)),
+        };
+        let parts: Vec<Result<Part>> = nested.iter().map(part_for).collect();
+        let bench = healing.live.path.parent().context("an anchor has a folder")?;
+
+        // Before Linux 6.15, nothing can be mounted on a detached mount.
+        in_scratch(|| {
+            top.mount.attach(mount::open_path(bench)?)?;
+            let (mut placed, mut lost) = (Vec::new(), Vec::new());
+            for (inner, part) in nested.iter().zip(parts) {
+                let way = inner.point.strip_prefix(&old.point)?;
+                match part.and_then(|part| part.place(&top.mount, way).map(|()| part)) {
+                    Ok(part) => placed.push(part),
+                    Err(error) => {
+                        close_off(&top.mount, way);
+                        lost.push(format!(
+                            "the mount at {} is gone until the container restarts: {error:#}",
+                            inner.point.display()
+                        ));
+                    }
+                }
+            }
+            for Part { mount, peer } in placed.iter().chain([&top]) {
+                peer.iter().try_for_each(|peer| mount.join(peer))?;
+            }
+            Ok(Self { tree: Detached::rbind(&top.mount)?, lost })
+        })
+    }
+}
+
+impl Part {
+    fn of_volume(healing: &Healing, old: &Mount, holds_mounts: bool) -> Result<Self> {
+        let way = sub_path(old).strip_prefix("/")?;
+        let source = open_beneath(&*healing.live, way, ResolveFlags::NO_XDEV).map_err(|errno| {
+            let cause =
+                if errno == Errno::LOOP { anyhow!("it is a symlink now") } else { errno.into() };
+            cause.context(format!("cannot open the subPath {}", way.display()))
+        })?;
+        let group = healing.dead_anchor(old).and_then(|anchor| *anchor.group.get()?);
+        Self::bind(&source, old, group, holds_mounts)
+    }
+
+    /// A mount cannot be copied from under a dead one, so this looks for the node's own mount of
+    /// the same files.
+    fn of_node(
+        healing: &Healing,
+        node: &[(Table, MountNamespace)],
+        old: &Mount,
+        holds_mounts: bool,
+    ) -> Result<Self> {
+        let mut candidates = Vec::new();
+        for (table, namespace) in node {
+            let same = table.mounts().filter(|it| it.device == old.device);
+            let same = same.filter(|it| old.root.starts_with(&it.root));
+            let usable = same.filter(|it| table.is_visible(it) && !healing.lies_in_dead(table, it));
+            candidates.extend(usable.map(|candidate| (candidate, namespace)));
+        }
+        let group = old.shared.filter(|_| old.master.is_none()).or(old.master);
+        candidates.sort_by_key(|(it, _)| (it.read_only && !old.read_only, it.shared != group));
+        let mut result = Err(anyhow!("the node has no mount of the same files"));
+        for (candidate, namespace) in candidates {
+            result = namespace.enter(|inside| {
+                let way = old.root.strip_prefix(&candidate.root)?;
+                let source = open_beneath(inside.open(candidate)?, way, ResolveFlags::NO_XDEV)?;
+                Self::bind(&source, old, candidate.shared, holds_mounts)
+            });
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+
+    /// `group` is the peer group of what `old` was bound from.
+    fn bind(source: &OwnedFd, old: &Mount, group: Option<u64>, holds_mounts: bool) -> Result<Self> {
+        let was_peer = group.is_some() && old.shared == group;
+        let propagation = match old.master {
+            _ if was_peer && !holds_mounts => MountPropagationFlags::empty(),
+            Some(_) if !was_peer => mount::SLAVE,
+            _ => mount::PRIVATE,
+        };
+        let mut flags = MountAttrFlags::empty();
+        flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, old.read_only);
+        let mount = Detached::bind(source).context("cannot bind")?;
+        mount.change(flags, propagation).context("cannot set the flags of a bind")?;
+        let peer = (was_peer && holds_mounts).then(|| Detached::bind(source)).transpose()?;
+        Ok(Self { mount, peer })
+    }
+
+    fn place(&self, top: &Detached, way: &Path) -> Result<()> {
+        let status = detached::cached_status(&self.mount)?;
+        let is_folder = FileType::from_raw_mode(status.stx_mode.into()).is_dir();
+        let point = open_or_create(top, way, is_folder).context("cannot open its mount point")?;
+        Ok(self.mount.attach(point)?)
+    }
+}
+
+/// Makes a place read-only, so that what is meant for a lost mount does not go to the volume.
+fn close_off(top: &Detached, way: &Path) -> Option<()> {
+    let point = open_beneath(top, way, ResolveFlags::empty()).ok()?;
+    let cover = Detached::bind(&point).ok()?;
+    cover.change(MountAttrFlags::MOUNT_ATTR_RDONLY, mount::PRIVATE).ok()?;
+    cover.attach(&point).ok()
+}
+
+/// The runtime made the mount point, but a store without real folders may not have kept it.
+fn open_or_create(top: &Detached, way: &Path, is_folder: bool) -> rustix::io::Result<OwnedFd> {
+    let opened = open_beneath(top, way, ResolveFlags::empty());
+    let (Err(Errno::NOENT), Some(parent), Some(name)) = (&opened, way.parent(), way.file_name())
+    else {
+        return opened;
+    };
+    let parent = open_or_create(top, parent, true)?;
+    if is_folder {
+        rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755))?;
+    } else {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        rustix::fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644))?;
+    }
+    open_beneath(top, way, ResolveFlags::empty())
+}
+
+/// A pod can write these paths, so no symlink is followed.
+fn open_beneath(top: impl AsFd, way: &Path, more: ResolveFlags) -> rustix::io::Result<OwnedFd> {
+    if way == Path::new("") {
+        return rustix::io::fcntl_dupfd_cloexec(top, 0);
+    }
+    // Without `..` or symlinks, the way cannot lead out.
+    let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS | more);
+    rustix::fs::openat2(top, way, flags, Mode::empty(), resolve | ResolveFlags::BENEATH)
+}

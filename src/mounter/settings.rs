@@ -1,0 +1,49 @@
+//! The driver's limits, and what the kernel lets it do.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::linux::detached;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// How long calls wait for a new utility before they fail.
+    pub heal_wait: Duration,
+    /// How long a utility may go on after its volume is unmounted.
+    pub flush_wait: Duration,
+    /// How long an unfinished mount is pursued after the last request for it.
+    pub abandon_after: Duration,
+    pub can_attach_beneath: bool,
+    pub can_resend: bool,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        let seconds = |name, default| -> Result<Duration> {
+            let given = read(name, "a time such as 90s", |it| humantime::parse_duration(it).ok())?;
+            Ok(given.unwrap_or(Duration::from_secs(default)))
+        };
+        let kernel = read("MOUNTLET_ASSUME_KERNEL", "a version such as 6.4", |version| {
+            let (major, minor) = version.split_once('.')?;
+            Some((major.parse::<u32>().ok()?, minor.parse::<u32>().ok()?))
+        })?;
+        let is_at_least = |version| kernel.is_none_or(|kernel| kernel >= version);
+        Ok(Self {
+            heal_wait: seconds("MOUNTLET_HEAL_WAIT", 60)?,
+            flush_wait: seconds("MOUNTLET_FLUSH_WAIT", 30)?,
+            // The kubelet pauses for up to two minutes between its tries.
+            abandon_after: seconds("MOUNTLET_ABANDON_AFTER", 180)?,
+            can_attach_beneath: is_at_least((6, 5)) && detached::can_attach_beneath(),
+            can_resend: is_at_least((6, 9)),
+        })
+    }
+}
+
+fn read<T>(name: &str, expected: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let value = text.to_str().and_then(parse);
+    value.map(Some).with_context(|| format!("{name} is {text:?}; set it to {expected}"))
+}
