@@ -2,6 +2,7 @@
 
 mod check;
 mod driver;
+mod doctor;
 mod explain;
 mod image;
 mod mounts;
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Validate manifests as the Kubernetes API server does, and find hazardous mounts
     Check(check::Args),
+    /// Say whether this machine can run shared mounts, and find dead and stacked ones
+    Doctor(doctor::Args),
     /// Draw the mount table as a tree, with the directions that mounts travel in
     Mounts(mounts::Args),
     /// Say where a mount would appear, why it does not arrive, or who keeps it busy
@@ -51,6 +54,7 @@ pub fn main() -> ExitCode {
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     match command {
         Command::Check(args) => check::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Mounts(args) => mounts::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Driver(args) => driver::run(args),

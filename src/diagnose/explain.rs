@@ -156,7 +156,10 @@ fn broken_links(machine: &Machine, sender: Id, receiver: Id) -> Vec<Stop> {
     let mut mute = Vec::from_iter(own_group.is_none().then_some(sender));
     mute.extend(sending[..short_of].iter().filter_map(|link| link.entry));
     let mut stops: Vec<_> = mute.into_iter().map(|id| cannot_send(machine, id)).collect();
-    if meeting.is_none() && (stops.is_empty() || !receiving.iter().any(is_on_host)) {
+    // A private sender leaves no trace of where it came from, so a linked receiver may be right.
+    let is_also_cut_off =
+        receiving.is_empty() || !(sending.is_empty() || receiving.iter().any(is_on_host));
+    if meeting.is_none() && (stops.is_empty() || is_also_cut_off) {
         let deaf = receiving.last().and_then(|link| link.entry).unwrap_or(receiver);
         stops.push(cannot_receive(machine, deaf));
     }
@@ -204,7 +207,9 @@ fn cannot_receive(machine: &Machine, id: Id) -> Stop {
 fn fix(machine: &Machine, id: Id, mode: &str, linux_mode: &str) -> String {
     let (namespace, mount) = (machine.model.namespace(id), &machine.model[id]);
     let owner = machine.owner(namespace);
-    if owner.pod.is_some() {
+    if owner.container.is_some() && mount.point == Path::new("/") {
+        format!("this is the container's own root; use a path on a volume that is {mode}")
+    } else if owner.pod.is_some() {
         let needs = if mode == "Bidirectional" { ", which needs privileged: true" } else { "" };
         format!("set mountPropagation: {mode} on that volume mount{needs}")
     } else if owner.container.is_some() {

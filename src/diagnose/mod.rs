@@ -3,6 +3,7 @@
 //! `model` holds the kernel's rules. `findings` plays manifests through it; `machine` fills it from
 //! a live machine, for all the rest.
 
+mod doctor;
 mod explain;
 mod findings;
 mod holders;
@@ -12,6 +13,7 @@ mod owner;
 pub mod text;
 mod tree;
 
+pub use doctor::examine;
 pub use explain::explain;
 pub use findings::{Finding, Severity, findings};
 pub use holders::holders;

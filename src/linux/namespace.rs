@@ -11,6 +11,7 @@ use super::mount;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Namespace {
+    Mount,
     Network,
     Ipc,
     /// Is entered by the children of the thread, and can be pinned once it has one.
@@ -21,6 +22,7 @@ impl Namespace {
     /// Moves the calling thread into a new namespace. Call it within [`on_own_thread`].
     pub fn unshare(self) -> Result<()> {
         let flag = match self {
+            Self::Mount => UnshareFlags::NEWNS,
             Self::Network => UnshareFlags::NEWNET,
             Self::Ipc => UnshareFlags::NEWIPC,
             Self::Pid => UnshareFlags::NEWPID,
@@ -33,6 +35,7 @@ impl Namespace {
     /// Keeps the calling thread's namespace alive, by a mount on the new file `pin`.
     pub fn pin(self, pin: &Path) -> Result<()> {
         let name = match self {
+            Self::Mount => "mnt",
             Self::Network => "net",
             Self::Ipc => "ipc",
             Self::Pid => "pid_for_children",

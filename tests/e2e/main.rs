@@ -3,9 +3,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod check;
+mod doctor;
+mod explain;
+mod findings;
 mod image;
 mod image_fixtures;
 mod image_pull;
 mod model;
+mod mounts;
 mod sandbox;
 mod test_driver;
