@@ -9,6 +9,9 @@ use serde::Serializer;
 /// One line in which no two names look alike: `\n`, `\\`, and `\xff` for a byte that is not text.
 pub fn safe(name: impl AsRef<OsStr>) -> String {
     let bytes = name.as_ref().as_bytes();
+    if bytes.iter().all(|&byte| matches!(byte, b' '..=b'~') && byte != b'\\') {
+        return String::from_utf8_lossy(bytes).into_owned();
+    }
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::machine::{Tables, directions, import};
-use super::model::{Group, Id, Sharing};
+use super::model::{Group, Id, Sharing, lies_in};
 use super::text::{as_json, count, safe};
 use crate::linux::mountinfo;
 
@@ -20,7 +20,7 @@ const WIDEST_COLUMN: usize = 48;
 pub struct Tree {
     model: Tables,
     top: Id,
-    /// The children of `top` that lie outside the path in question.
+    /// The mounts below `top` that lie outside the path in question.
     left_out: HashSet<Id>,
     visible: HashSet<Id>,
 }
@@ -67,8 +67,7 @@ impl Tree {
         {
             top = lower;
         }
-        let is_wanted =
-            |id: Id| model[id].point.starts_with(path) || path.starts_with(&model[id].point);
+        let is_wanted = |id: Id| lies_in(&model[id].point, path) || lies_in(path, &model[id].point);
         let left_out = model.subtree(top).into_iter().filter(|&id| !is_wanted(id)).collect();
         Self { visible: model.visible(), model, top, left_out }
     }
@@ -160,15 +159,14 @@ impl Tree {
     }
 
     fn inside(&self, id: Id) -> impl Iterator<Item = Id> {
-        let is_inside = move |child: &Id| self.model[*child].point != self.model[id].point;
+        let is_inside = move |child: &Id| self.model.cover(id) != Some(*child);
         self.model.children(id).filter(is_inside).filter(|child| !self.left_out.contains(child))
     }
 
     /// The mounts at one point, lowest first. They stand side by side, as a stack can be very deep.
     fn stack(&self, bottom: Id, fold: bool) -> Vec<Line> {
         let model = &self.model;
-        let cover =
-            |&id: &Id| model.children(id).next().filter(|&it| model[it].point == model[id].point);
+        let cover = |&id: &Id| model.cover(id);
         let mut lines: Vec<Line> = Vec::new();
         for id in std::iter::successors(Some(bottom), cover) {
             let mut line =
@@ -212,7 +210,7 @@ impl Tree {
         if *row.source != *row.fs_type {
             content += &format!(" {}", safe(&row.source));
         }
-        if row.root != Path::new("/") {
+        if row.root.as_os_str() != "/" {
             content += &format!("[{}]", safe(&row.root));
         }
         if row.read_only { content + " ro" } else { content }

@@ -85,6 +85,9 @@ fn number<T: FromStr>(field: &[u8]) -> Option<T> {
 
 /// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.
 fn unescape(mut field: &[u8]) -> OsString {
+    if !field.contains(&b'\\') {
+        return OsString::from_vec(field.to_vec());
+    }
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         field = match field {

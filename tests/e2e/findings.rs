@@ -133,6 +133,12 @@ fn follows_a_csi_drivers_paths_through_its_volumes() {
         assert!(driver.contains(old), "{old}");
         assert_eq!(codes(&driver.replace(old, new)), expected, "{new}");
     }
+    let with_host_pid = driver.replace(
+        "      containers:",
+        "      hostPID: true\n      containers:\n      - {name: metrics, image: m}",
+    );
+    assert_eq!(codes(&with_host_pid.replace("- {name: pods, mountPath", "# ")), "");
+    assert_eq!(codes(&with_host_pid.replace("Bidirectional", "HostToContainer")), unreachable);
     let controller = driver.replace("--kubelet-registration-path", "--other");
     assert_eq!(codes(&controller.replace("Bidirectional", "HostToContainer")), "");
 }

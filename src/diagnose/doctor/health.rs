@@ -87,7 +87,7 @@ pub fn stacks(machine: &Machine) -> Vec<Check> {
     let model = &machine.model;
     let (mut stacks, mut positions) = (Vec::new(), HashMap::new());
     for id in machine.mounts() {
-        let lower = model.parent(id).filter(|&parent| model[parent].point == model[id].point);
+        let lower = model.parent(id).filter(|&parent| model.cover(parent) == Some(id));
         let position = lower.and_then(|lower| positions.remove(&lower)).unwrap_or_else(|| {
             stacks.push(Stack { bottom: id, top: id, depth: 0 });
             stacks.len() - 1

@@ -54,10 +54,14 @@ pub fn examine(paths: &[PathBuf], fix: bool) -> Result<Diagnosis> {
     let mut checks = Vec::new();
     let paths = paths.iter().map(|path| resolve(Process::own(), path));
     let paths = paths.collect::<Result<Vec<_>>>()?;
+    let mut machine = Machine::read()?;
     for path in &paths {
-        checks.push(sharing::of_path(path, fix)?);
+        let check = sharing::of_path(&machine, path, fix)?;
+        if check.status == Status::Fixed {
+            machine = Machine::read()?;
+        }
+        checks.push(check);
     }
-    let machine = Machine::read()?;
     checks.extend(sharing::of_daemons(&machine, &paths));
     checks.extend(trials::all()?);
     checks.extend(health::unresponsive(&machine)?);

@@ -8,21 +8,19 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 
 use super::{Check, Status};
-use crate::diagnose::machine::{Machine, PATIENCE, Tables, directions, import};
+use crate::diagnose::machine::{Machine, PATIENCE, directions};
 use crate::diagnose::owner::Owner;
 use crate::diagnose::text::{quoted, safe};
+use crate::linux::mount;
 use crate::linux::probe::Probe;
 use crate::linux::process::Process;
-use crate::linux::{mount, mountinfo};
 
 /// Programs whose containers start from a copy of their mount namespace, or that mount for them.
 const DAEMONS: [&str; 6] = ["containerd", "dockerd", "crio", "kubelet", "k3s-server", "k3s-agent"];
 
-pub fn of_path(path: &Path, fix: bool) -> Result<Check> {
+pub fn of_path(machine: &Machine, path: &Path, fix: bool) -> Result<Check> {
     let check = |status, message: String| Check::new("propagation", status, message);
-    let mut model = Tables::new();
-    import(&mut model, mountinfo::own()?);
-    let mount = &model[model.lookup(0, path)];
+    let mount = &machine.model[machine.model.lookup(machine.namespace_of(Process::own())?, path)];
     let is_point = mount.point == path;
     let subject = if is_point {
         safe(path)

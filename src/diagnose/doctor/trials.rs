@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::process::PidfdFlags;
@@ -30,18 +30,27 @@ pub fn all() -> Result<Vec<Check>> {
         checks.push(Check::new("trials", Status::Warning, message).with_fix("run as root"));
         return Ok(checks);
     }
+    let outcome = Probe::start(try_all)?.finish(Instant::now() + TIME_LIMIT);
+    checks.extend(outcome.unwrap_or_else(|| failed("trials", anyhow!("they did not end"))));
+    Ok(checks)
+}
+
+fn try_all() -> Vec<Check> {
+    let scratch = match isolate() {
+        Ok(scratch) => scratch,
+        Err(error) => return failed("shared-mount", error),
+    };
     let trials: [(&str, Trial); _] =
         [("shared-mount", shared_mount), ("kernel", kernel), ("fuse", fuse)];
-    for (name, trial) in trials {
-        let failed = |message| vec![Check::new(name, Status::Problem, message)];
-        let attempt = || match isolate().and_then(trial) {
-            Ok(checks) => checks,
-            Err(error) => failed(safe(format!("{error:#}"))),
-        };
-        let outcome = Probe::start(attempt)?.finish(Instant::now() + TIME_LIMIT);
-        checks.extend(outcome.unwrap_or_else(|| failed("the trial did not end".into())));
-    }
-    Ok(checks)
+    let run = |(name, trial): (&str, Trial)| {
+        let folder = scratch.join(name);
+        tmpfs(&folder).and_then(|()| trial(&folder)).unwrap_or_else(|error| failed(name, error))
+    };
+    trials.into_iter().flat_map(run).collect()
+}
+
+fn failed(name: &str, error: anyhow::Error) -> Vec<Check> {
+    vec![Check::new(name, Status::Problem, safe(format!("{error:#}")))]
 }
 
 /// Leaves the machine's mount namespace, and covers a folder that no trial needs with a tmpfs.

@@ -145,16 +145,14 @@ fn registry(pod: &Pod, registrar: &Container) -> Option<Finding> {
 /// The kubelet names each target by its path on the node, so the driver needs it at that path.
 fn mounts(pod: &Pod, drivers: &[&Container]) -> Option<Finding> {
     let pods = kubelet_folder(pod).join("pods");
-    let reaches = |driver: &&Container| {
-        // With the node's root, a driver can chroot. With its processes, it can use nsenter.
-        let is_root = |it: &Mount| it.is_bidirectional() && it.origin() == Path::new("/");
-        match driver.locate(&pods) {
-            Some((mount, folder)) if mount.is_bidirectional() && folder == pods => true,
-            None if pod.workload.spec.host_pid == Some(true) => true,
-            _ => driver.mounts.values().any(is_root),
-        }
-    };
-    if drivers.iter().any(reaches) {
+    let sends = |(mount, folder): (&Mount, PathBuf)| mount.is_bidirectional() && folder == pods;
+    // With the node's root, a driver can chroot. With its processes, it can use nsenter.
+    let is_root = |mount: &Mount| mount.is_bidirectional() && mount.origin() == Path::new("/");
+    let may_enter = pod.workload.spec.host_pid == Some(true)
+        && drivers.iter().all(|driver| driver.locate(&pods).is_none());
+    let reaches =
+        |it: &&Container| it.locate(&pods).is_some_and(sends) || it.mounts.values().any(is_root);
+    if may_enter || drivers.iter().any(reaches) {
         return None;
     }
     let shows_pods = |mount: &&Mount| pods.starts_with(mount.origin());

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::{Change, Group, Id, Model, Mount, Namespace, Receiver, Sharing, rebase};
+use super::{Change, Group, Id, Model, Mount, Namespace, Receiver, Sharing, key, rebase};
 
 /// Mounts that are not attached yet, each after its parent, whose position it names.
 type Tree<F> = Vec<(usize, Mount<F>)>;
@@ -64,10 +64,10 @@ impl<F: Clone> Model<F> {
         }
         for &id in &gone {
             let Some(parent) = self.parent(id).filter(|id| !gone.contains(id)) else { continue };
-            let point = self[id].point.clone();
+            let point = key(&self[id].point);
             self.nodes[parent.0].children.remove(&point);
             // What was stacked on a copy slides down.
-            let mut stack = std::iter::successors(Some(id), |&id| self.child_at(id, &point));
+            let mut stack = std::iter::successors(Some(id), |&id| self.cover(id));
             if let Some(survivor) = stack.find(|id| !gone.contains(id)) {
                 self.link(survivor, parent);
             }
@@ -145,7 +145,7 @@ impl<F: Clone> Model<F> {
             ids.push(self.insert(ids.get(position).copied().or(parent), mount));
         }
         if let Some(occupant) = occupant {
-            let stack = std::iter::successors(Some(ids[0]), |&id| self.child_at(id, &point));
+            let stack = std::iter::successors(Some(ids[0]), |&id| self.cover(id));
             self.link(occupant, stack.last().unwrap_or(ids[0]));
         }
         ids[0]
@@ -180,7 +180,7 @@ impl<F: Clone> Model<F> {
         let children = copies.iter().flat_map(|&id| self.children(id));
         for mut id in children.filter(|id| !going.contains(id)) {
             while let Some(parent) = self.parent(id).filter(|id| copies.contains(id)) {
-                if self[id].point != self[parent].point {
+                if self.cover(parent) != Some(id) {
                     held.push(parent);
                 }
                 if !seen.insert(parent) {

@@ -6,7 +6,9 @@
 mod calls;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::OsStr;
 use std::ops::Index;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,16 +59,34 @@ impl<F> Mount<F> {
 
 /// `path`, moved from below `old` to below `new`.
 pub fn rebase(path: &Path, old: &Path, new: &Path) -> Option<PathBuf> {
-    let rest = path.strip_prefix(old).ok()?;
-    Some(if rest.as_os_str().is_empty() { new.to_owned() } else { new.join(rest) })
+    let rest = rest_of(path, old)?;
+    Some(if rest.is_empty() { new.to_owned() } else { new.join(OsStr::from_bytes(rest)) })
+}
+
+/// `Path::starts_with` for clean paths, and several times as fast.
+pub fn lies_in(path: &Path, folder: &Path) -> bool {
+    rest_of(path, folder).is_some()
+}
+
+fn rest_of<'a>(path: &'a Path, folder: &Path) -> Option<&'a [u8]> {
+    let folder = folder.as_os_str().as_bytes();
+    match path.as_os_str().as_bytes().strip_prefix(folder)? {
+        [b'/', rest @ ..] => Some(rest),
+        rest => (rest.is_empty() || folder == b"/").then_some(rest),
+    }
+}
+
+/// Sorts as paths do, each folder just before what lies in it, but by comparing bytes.
+fn key(point: &Path) -> Box<[u8]> {
+    point.as_os_str().as_bytes().iter().map(|&byte| if byte == b'/' { 0 } else { byte }).collect()
 }
 
 struct Node<F> {
     mount: Mount<F>,
     namespace: Namespace,
     parent: Option<Id>,
-    /// By mount point. One at this mount's own point is stacked on it.
-    children: BTreeMap<PathBuf, Id>,
+    /// By the `key` of their mount point. One at this mount's own point is stacked on it.
+    children: BTreeMap<Box<[u8]>, Id>,
 }
 
 /// A mount that an event reaches.
@@ -128,6 +148,12 @@ impl<F> Model<F> {
         self.nodes[id.0].children.values().copied()
     }
 
+    /// The mount that is stacked on `id`.
+    pub fn cover(&self, id: Id) -> Option<Id> {
+        let point = self[id].point.as_os_str();
+        self.children(id).next().filter(|&first| self[first].point.as_os_str() == point)
+    }
+
     pub fn peers(&self, group: Group) -> impl Iterator<Item = Id> {
         self.peers.get(&group).into_iter().flatten().copied()
     }
@@ -159,7 +185,7 @@ impl<F> Model<F> {
         let (mut visible, mut pending) = (HashSet::new(), self.roots.clone());
         while let Some(id) = pending.pop() {
             // A process keeps its root, whatever is mounted on it later.
-            let cover = self.child_at(id, &self[id].point);
+            let cover = self.cover(id);
             if cover.is_some() && self.parent(id).is_some() {
                 pending.extend(cover);
                 continue;
@@ -167,7 +193,7 @@ impl<F> Model<F> {
             visible.insert(id);
             let mut last: Option<&Path> = None;
             for child in self.children(id).filter(|&child| Some(child) != cover) {
-                if !last.is_some_and(|last| self[child].point.starts_with(last)) {
+                if !last.is_some_and(|last| lies_in(&self[child].point, last)) {
                     last = Some(&self[child].point);
                     pending.push(child);
                 }
@@ -177,7 +203,7 @@ impl<F> Model<F> {
     }
 
     fn child_at(&self, id: Id, point: &Path) -> Option<Id> {
-        self.nodes[id.0].children.get(point).copied()
+        self.nodes[id.0].children.get(&key(point)).copied()
     }
 
     /// Every other mount that hears of events on `sender`. A master comes before its slaves.
@@ -200,7 +226,7 @@ impl<F> Model<F> {
     }
 
     fn link(&mut self, id: Id, parent: Id) {
-        let point = self[id].point.clone();
+        let point = key(&self[id].point);
         self.nodes[id.0].parent = Some(parent);
         self.nodes[parent.0].children.insert(point, id);
     }
