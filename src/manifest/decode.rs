@@ -248,12 +248,26 @@ impl<'de> de::Deserializer<'de> for Decoder<'_> {
         visitor.visit_map(MapDeserializer::new(entries))
     }
 
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        let given = self.string();
+        let known = variants.iter().find(|variant| **variant == given);
+        if known.is_none() {
+            self.at.unreadable(format!("must be {}, not {given:?}", variants.join(" or ")), None);
+        }
+        visitor.visit_enum(known.or(variants.first()).unwrap_or(&"").into_deserializer())
+    }
+
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_unit()
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 u8 u16 u32 u64 f32 f64 char bytes byte_buf unit unit_struct tuple tuple_struct enum
+        i8 i16 u8 u16 u32 u64 f32 f64 char bytes byte_buf unit unit_struct tuple tuple_struct
         identifier
     }
 }

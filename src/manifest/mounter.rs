@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::{
-    EnvVar, LocalObjectReference, ResourceRequirements, Volume, VolumeMount,
+    Container, EnvVar, LocalObjectReference, PodSpec, ResourceRequirements, SecurityContext,
+    Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use regex::Regex;
@@ -21,7 +22,7 @@ pub const RESERVED_NAMES: [&str; 3] = [MOUNTER_ATTRIBUTE, "MOUNT_POINT", "SECRET
 pub const OWN_VOLUMES: &str = "mountlet-";
 const NAME_PATTERN: &str = "^[A-Za-z_][A-Za-z0-9_.-]*$";
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Mounter {
     pub api_version: String,
@@ -104,6 +105,14 @@ pub struct Parameter {
     pub default: Option<String>,
 }
 
+impl Default for Mounter {
+    fn default() -> Self {
+        use k8s_openapi::Resource;
+        let (metadata, spec) = Default::default();
+        Self { api_version: Self::API_VERSION.into(), kind: Self::KIND.into(), metadata, spec }
+    }
+}
+
 impl k8s_openapi::Resource for Mounter {
     const API_VERSION: &str = "mountlet.dev/v1alpha1";
     const GROUP: &str = "mountlet.dev";
@@ -154,6 +163,27 @@ impl Parameter {
 }
 
 impl MounterSpec {
+    /// The fields that are as in a pod, in a pod with one container.
+    pub fn as_pod(&self) -> PodSpec {
+        let container = Container {
+            image: Some(self.image.clone()),
+            env: Some(self.env.clone()),
+            resources: self.resources.clone(),
+            volume_mounts: Some(self.volume_mounts.clone()),
+            security_context: Some(SecurityContext {
+                privileged: Some(self.mode == Mode::Privileged),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        PodSpec {
+            containers: vec![container],
+            volumes: Some(self.volumes.clone()),
+            service_account_name: self.service_account_name.clone(),
+            ..Default::default()
+        }
+    }
+
     /// Each fault, after its field below `spec`. What is as in a pod is left to a pod's validation.
     pub fn faults(&self) -> Vec<(String, String)> {
         let mut faults = Vec::new();

@@ -12,6 +12,8 @@ use k8s_openapi::api::storage::v1::{CSIDriver, StorageClass};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use super::mounter::Mounter;
+
 /// One of the types in [`Object`].
 pub trait Resource: k8s_openapi::Metadata<Ty = ObjectMeta> + Clone + Into<Object> {
     const OBJECT_KIND: Kind;
@@ -122,6 +124,7 @@ kinds!(
     Secret,
     Endpoints,
     CSIDriver,
+    Mounter,
     StorageClass,
     PersistentVolume,
     PersistentVolumeClaim,
@@ -138,7 +141,10 @@ impl Kind {
     }
 
     pub fn is_namespaced(self) -> bool {
-        !matches!(self, Self::CSIDriver | Self::StorageClass | Self::PersistentVolume)
+        !matches!(
+            self,
+            Self::CSIDriver | Self::Mounter | Self::StorageClass | Self::PersistentVolume
+        )
     }
 }
 

@@ -37,7 +37,7 @@ fn forbidden_change(kind: Kind, old: &Value, new: &Value) -> Option<(String, &'s
         Some((field, "cannot be changed, as the object is marked immutable"))
     };
     match kind {
-        Kind::Endpoints => None,
+        Kind::Endpoints | Kind::Mounter => None,
         Kind::ConfigMap => sealed(),
         Kind::Secret => fixed(&["type"]).or_else(sealed),
         Kind::CSIDriver => fixed(&["spec.attachRequired", "spec.volumeLifecycleModes"]),

@@ -14,12 +14,14 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::api::storage::v1::{CSIDriverSpec, StorageClass};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
+pub use pod::spec as pod_spec;
+
 use super::{Object, text_of};
 
 /// Afterwards, every `spec` is present.
 pub fn object(object: &mut Object) {
     match object {
-        Object::ConfigMap(_) => {}
+        Object::ConfigMap(_) | Object::Mounter(_) => {}
         Object::Secret(it) => secret(Arc::make_mut(it)),
         Object::Endpoints(it) => endpoints(Arc::make_mut(it)),
         Object::CSIDriver(it) => csi_driver(&mut Arc::make_mut(it).spec),

@@ -10,6 +10,7 @@ mod format;
 mod job;
 mod meta;
 mod mount;
+mod mounter;
 mod placement;
 mod pod;
 mod probe;
@@ -46,6 +47,7 @@ pub fn object(object: &Object, at: &Field) {
         Object::Secret(it) => config::secret(it, at),
         Object::Endpoints(it) => config::endpoints(it, at),
         Object::CSIDriver(it) => storage::csi_driver(&it.spec, &spec),
+        Object::Mounter(it) => mounter::spec(&it.spec, &spec),
         Object::StorageClass(it) => storage::class(it, at),
         Object::PersistentVolume(it) => it.spec.iter().for_each(|it| storage::volume(it, &spec)),
         Object::PersistentVolumeClaim(it) => {
