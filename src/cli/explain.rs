@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
     to: Option<i32>,
 
-    /// List the processes and pods that keep the file system at PATH busy
+    /// List the processes and pods that keep the file system at PATH, or the disk PATH, busy
     #[arg(long, conflicts_with = "to")]
     holders: bool,
 

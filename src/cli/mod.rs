@@ -1,8 +1,8 @@
 //! Arguments and output. The work is done by the layers below.
 
 mod check;
-mod driver;
 mod doctor;
+mod driver;
 mod explain;
 mod image;
 mod mounts;

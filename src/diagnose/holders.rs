@@ -1,7 +1,10 @@
 //! Who keeps a file system busy.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -15,14 +18,17 @@ use crate::linux::process::{Process, Use};
 /// In text, for each holder and kind of hold.
 const MOST_PATHS: usize = 3;
 
+type Device = (u32, u32);
+
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Holders {
     #[serde(serialize_with = "as_json")]
-    mount: PathBuf,
-    fs_type: String,
+    path: PathBuf,
     device: String,
     holders: Vec<Holder>,
+    /// Those whose backing file lies on it.
+    loop_devices: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -42,10 +48,13 @@ struct Hold {
 /// Unmounts the file system at `place` in the model, to learn which of its mounts would stay.
 pub fn holders(mut machine: Machine, place: &Place) -> Holders {
     let top = machine.model.lookup(place.namespace, &place.path);
-    let row = machine.model[top].fs.clone();
-    let is_same = |id: &Id| machine.model[*id].fs.device == row.device;
+    let unmounted =
+        block_device(&machine, top, place).or_else(|| left_behind(&machine, top, place));
+    let device = unmounted.unwrap_or(machine.model[top].fs.device);
+    let is_same = |id: &Id| machine.model[*id].fs.device == device;
     let mounts: Vec<Id> = machine.mounts().filter(is_same).collect();
     let ids: HashSet<u64> = mounts.iter().map(|&id| machine.model[id].fs.id).collect();
+    let loop_devices = loop_devices(&machine, device);
 
     let mut holds: BTreeMap<Process, Vec<Hold>> = BTreeMap::new();
     let mut note = |process, how, path: &Path| {
@@ -53,37 +62,65 @@ pub fn holders(mut machine: Machine, place: &Place) -> Holders {
     };
     let processes = machine.spaces.iter().flat_map(|space| &space.processes);
     for &process in processes.filter(|&&process| process != Process::own()) {
-        for Use { how, path } in process.uses(row.device, |id| ids.contains(&id)) {
+        for Use { how, path } in process.uses(device, |id| ids.contains(&id)) {
             note(process, how, &path);
         }
     }
-    let first_in = |namespace: usize| machine.spaces[namespace].processes[0];
-    for child in machine.model.children(top) {
-        note(first_in(place.namespace), "has a mount inside it at", &machine.model[child].point);
-    }
-    let gone = machine.model.unmount(top);
+    let Machine { model, spaces, .. } = &mut machine;
+    let (path, gone, how) = if unmounted.is_some() {
+        (place.path.clone(), HashSet::new(), "has it mounted at")
+    } else {
+        for child in model.children(top) {
+            let process = spaces[place.namespace].processes[0];
+            note(process, "has a mount inside it at", &model[child].point);
+        }
+        let how = "keeps a mount that an unmount here would leave, at";
+        (model[top].point.clone(), model.unmount(top), how)
+    };
     for id in mounts.into_iter().filter(|id| !gone.contains(id)) {
-        let process = first_in(machine.model.namespace(id));
-        note(
-            process,
-            "keeps a mount that an unmount here would leave, at",
-            &machine.model[id].point,
-        );
+        note(spaces[model.namespace(id)].processes[0], how, &model[id].point);
     }
     let holder = |(process, holds)| Holder { owner: Owner::of(process), holds };
-    Holders {
-        mount: row.point.clone(),
-        fs_type: row.fs_type.clone(),
-        device: format!("{}:{}", row.device.0, row.device.1),
-        holders: holds.into_iter().map(holder).collect(),
-    }
+    let holders = holds.into_iter().map(holder).collect();
+    Holders { path, device: format!("{}:{}", device.0, device.1), holders, loop_devices }
+}
+
+/// The device that `place` is, if it is one. Looks only where a look cannot hang.
+fn block_device(machine: &Machine, lies_on: Id, place: &Place) -> Option<Device> {
+    matches!(&*machine.model[lies_on].fs.fs_type, "devtmpfs" | "tmpfs").then_some(())?;
+    let status = machine.reach(place.namespace, &place.path).metadata().ok()?;
+    status.file_type().is_block_device().then_some(())?;
+    // btrfs has a device number of its own.
+    let mut rows = machine.mounts().map(|id| &machine.model[id].fs);
+    let named = rows.find(|row| row.source == place.path).map(|row| row.device);
+    Some(named.unwrap_or((rustix::fs::major(status.rdev()), rustix::fs::minor(status.rdev()))))
+}
+
+/// The file system that was unmounted from `place`, if some private copy still has it there.
+fn left_behind(machine: &Machine, lies_on: Id, place: &Place) -> Option<Device> {
+    let model = &machine.model;
+    let folder = model[lies_on].folder_at(&place.path).filter(|it| *it != model[lies_on].root)?;
+    let grounds = machine.mounts().filter(|&id| model[id].fs.device == model[lies_on].fs.device);
+    let mut copies = grounds.filter_map(|id| model.child_at(id, &model[id].path_of(&folder)?));
+    copies.next().map(|id| model[id].fs.device)
+}
+
+fn loop_devices(machine: &Machine, device: Device) -> Vec<String> {
+    let own = machine.namespace_of(Process::own()).unwrap_or_default();
+    let is_backed = |disk: &std::fs::DirEntry| {
+        std::fs::read(disk.path().join("loop/backing_file")).is_ok_and(|file| {
+            let file = Path::new(OsStr::from_bytes(file.trim_ascii_end()));
+            machine.model[machine.model.lookup(own, file)].fs.device == device
+        })
+    };
+    let disks = std::fs::read_dir("/sys/block").into_iter().flatten().flatten();
+    disks.filter(is_backed).map(|disk| format!("/dev/{}", safe(disk.file_name()))).collect()
 }
 
 impl fmt::Display for Holders {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name =
-            format!("{} ({}, device {})", safe(&self.mount), safe(&self.fs_type), self.device);
-        if self.holders.is_empty() {
+        let name = format!("{} (device {})", safe(&self.path), self.device);
+        if self.holders.is_empty() && self.loop_devices.is_empty() {
             return writeln!(out, "No process keeps {name} busy.");
         }
         writeln!(out, "{name} is kept busy by:")?;
@@ -98,6 +135,6 @@ impl fmt::Display for Holders {
                 }
             }
         }
-        Ok(())
+        self.loop_devices.iter().try_for_each(|name| writeln!(out, "  the loop device {name}"))
     }
 }

@@ -35,7 +35,7 @@ pub struct Space {
     pub inode: u64,
     pub processes: Vec<Process>,
     /// The process whose table was read.
-    pub witness: Process,
+    witness: Process,
 }
 
 /// A path in a mount namespace.
@@ -87,6 +87,12 @@ impl Machine {
     pub fn place(&self, process: Process, path: &Path) -> Result<Place> {
         let namespace = self.namespace_of(process)?;
         Ok(Place { namespace, path: path::below(&process.root(), &resolve(process, path)?) })
+    }
+
+    /// A path by which this process gets to `path` of a namespace.
+    pub fn reach(&self, namespace: Namespace, path: &Path) -> PathBuf {
+        let witness = self.spaces[namespace].witness;
+        path::below(&witness.file("root"), path.strip_prefix(witness.root()).unwrap_or(path))
     }
 
     /// Every mount of every namespace.

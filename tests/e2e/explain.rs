@@ -128,6 +128,23 @@ fn lists_who_keeps_a_file_system_busy() {
     });
 }
 
+#[test]
+fn finds_the_copy_that_keeps_a_disk_from_detaching() {
+    sandbox(|_| {
+        sh("mkdir /run/store /run/disk; mount -t tmpfs store /run/store; truncate -s 4M /run/store/i
+            mkfs.ext4 -q /run/store/i; mount -o loop /run/store/i /run/disk");
+        let disk = sh("findmnt -no SOURCE /run/disk");
+        assert_eq!(explain(&["/run/store", "--holders"])["loopDevices"], json!([disk.trim()]));
+        let agent = Neighbour::new("private", "");
+        sh("umount /run/disk");
+        let expected = format!("  sh (pid {})\n    has it mounted at /run/disk\n", agent.pid);
+        for path in ["/run/disk", disk.trim()] {
+            let text = mountlet(&["explain", path, "--holders"]).success().stdout;
+            assert_eq!(text.split_once('\n').unwrap().1, expected);
+        }
+    });
+}
+
 fn pod(name: &str, propagation: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},

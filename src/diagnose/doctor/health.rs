@@ -11,7 +11,6 @@ use super::{Check, Status};
 use crate::diagnose::machine::{Machine, PATIENCE};
 use crate::diagnose::model::Id;
 use crate::diagnose::text::{self, quoted, safe};
-use crate::linux::path::below;
 use crate::linux::probe::Probe;
 
 /// File systems that depend on a server. FUSE's types also carry a suffix.
@@ -48,9 +47,7 @@ pub fn unresponsive(machine: &Machine) -> Result<Vec<Check>> {
 
 /// `statfs` is never answered from a cache. The result is an errno, or 0.
 fn ask(machine: &Machine, id: Id) -> Result<Probe<i32>> {
-    let witness = machine.spaces[machine.model.namespace(id)].witness;
-    let point = &machine.model[id].point;
-    let path = below(&witness.file("root"), point.strip_prefix(witness.root()).unwrap_or(point));
+    let path = machine.reach(machine.model.namespace(id), &machine.model[id].point);
     Probe::start(|| rustix::fs::statfs(path).err().map_or(0, Errno::raw_os_error))
 }
 
@@ -69,7 +66,7 @@ fn judge(machine: &Machine, id: Id, answer: Option<i32>) -> Option<Check> {
     };
     let enter = match machine.model.namespace(id) {
         0 => String::new(),
-        other => format!("nsenter --target {} --mount ", machine.spaces[other].witness.0),
+        other => format!("nsenter --target {} --mount ", machine.owner(other).pid),
     };
     let point = quoted(&machine.model[id].point);
     let fix = format!("run `{enter}umount --lazy {point}`, mount it again, and restart its users");

@@ -202,7 +202,7 @@ impl<F> Model<F> {
         visible
     }
 
-    fn child_at(&self, id: Id, point: &Path) -> Option<Id> {
+    pub fn child_at(&self, id: Id, point: &Path) -> Option<Id> {
         self.nodes[id.0].children.get(&key(point)).copied()
     }
 
