@@ -252,9 +252,10 @@ mod tests {
             5 3 0:3 /x /a ro master:1 - nfs n rw\n"
             .to_owned();
         table.extend((6..10).map(|id| format!("{id} 1 0:5 / /b/{id} rw - tmpfs tmpfs rw\n")));
-        let expected = "\
+        let expected = "
 /         ext4 sda     shared: sends and receives in group 1
-├─/a      nfs n[/x] ro  slave: only receives from group 1; stacked 2 times; 1 mount buried in the stack
+├─/a      nfs n[/x] ro  slave: only receives from group 1; stacked 2 times;
+                       1 mount buried in the stack
 ├─/a/low  tmpfs  private; hidden
 └─/b/6    tmpfs  private; and 3 more like it";
         let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
@@ -276,7 +277,9 @@ mod tests {
         /// A table that changes while it is read can have any shape.
         #[test]
         fn draws_a_torn_table(rows in prop::collection::vec((0..6, 0..6, "/|(/[ab]){1,2}"), 0..8)) {
-            let line = |(id, parent, point): &(_, _, _)| format!("{id} {parent} 0:1 / {point} rw - t t rw\n");
+            let line = |(id, up, point): &(_, _, _)| {
+                format!("{id} {up} 0:1 / {point} rw - t t rw\n")
+            };
             let lines = draw(&rows.iter().map(line).collect::<String>(), "/").lines().count();
             prop_assert!((1..=rows.len() + 1).contains(&lines));
         }

@@ -166,9 +166,8 @@ fn is_right_about_pods_of_a_real_kubelet() {
         let modes = [("both", "Bidirectional"), ("in", "HostToContainer"), ("none", "None")];
         let pods = modes.map(|(name, mode)| pod(name, mode).to_string()).join("\n---\n");
         sandbox.write("pods.yaml", pods);
-        sh(
-            "kubectl apply -f pods.yaml; kubectl wait --for=condition=Ready pod --all --timeout=180s",
-        );
+        sh("kubectl apply -f pods.yaml
+            kubectl wait --for=condition=Ready pod --all --timeout=180s");
         let [both, inward, none] =
             modes.map(|(name, _)| sh(&format!("pgrep -of ': [p]od-{name}'")).trim().to_owned());
 

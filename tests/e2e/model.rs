@@ -42,8 +42,9 @@ fn operation() -> impl Strategy<Value = Operation> {
         4 => target.prop_map(Operation::Mount),
         5 => (path, target, any::<bool>())
             .prop_map(|(source, target, recursive)| Operation::Bind { source, target, recursive }),
-        8 => (path, change, any::<bool>())
-            .prop_map(|(target, change, recursive)| Operation::Change { target, change, recursive }),
+        8 => (path, change, any::<bool>()).prop_map(|(target, change, recursive)| {
+            Operation::Change { target, change, recursive }
+        }),
         5 => target.prop_map(Operation::Unmount),
         3 => Just(Operation::Unshare),
         1 => Just(Operation::Exit),

@@ -18,7 +18,8 @@ fn draws_directions_and_folds_a_stack() {
         assert!(lines[0].starts_with("/run/t ") && lines[0].ends_with("private"), "{text}");
         let (_, group) = lines[1].split_once("shared: sends and receives in group ").unwrap();
         assert!(lines[2].ends_with(&format!("slave: only receives from group {group}")), "{text}");
-        assert!(lines[3].starts_with("└─/run/t/stack") && lines[3].ends_with("stacked 5 times"));
+        assert!(lines[3].starts_with("└─/run/t/stack"), "{text}");
+        assert!(lines[3].ends_with("stacked 5 times"), "{text}");
         assert_eq!(mountlet(&["mounts", "--all", "/run/t"]).success().stdout.lines().count(), 8);
 
         let dot = mountlet(&["mounts", "/run/t", "-o", "dot"]).success().stdout;
