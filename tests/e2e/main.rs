@@ -10,6 +10,8 @@ mod image;
 mod image_fixtures;
 mod image_pull;
 mod model;
+mod mounter_cluster;
+mod mounter_fixtures;
 mod mounts;
 mod sandbox;
 mod test_driver;

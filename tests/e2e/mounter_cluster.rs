@@ -1,0 +1,366 @@
+//! The driver as a DaemonSet on a real Kubernetes. A cluster is slow to start, so one serves all.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::mounter_fixtures::*;
+use crate::sandbox::{MOUNTLET, Output, Sandbox, eventually, mountlet, project, rerun_under, sh};
+
+const IMAGE: &str = "localhost/mountlet:test";
+const SYSTEM: &str = "kubectl --namespace mountlet-system";
+
+#[test]
+fn the_kustomize_base_is_what_the_command_prints() {
+    let printed = mountlet(&["driver", "manifests", "--image", "mountlet"]).success().stdout;
+    assert!(
+        fs::read_to_string(project("deploy/driver.yaml")).unwrap() == printed,
+        "run: mountlet driver manifests --image mountlet >deploy/driver.yaml"
+    );
+}
+
+#[test]
+fn bad_options_are_refused() {
+    let manifests = |more: &[&str]| mountlet(&[&["driver", "manifests"], more].concat());
+    manifests(&["--image", "a b"]).exits(1).says("not an image's name");
+    manifests(&["--image", "a", "--kubelet-dir", "kubelet"]).exits(1).says("absolute path");
+    let moved = manifests(&["--image", "a", "--kubelet-dir", "/var/lib/k0s/kubelet/"]).success();
+    assert!(
+        moved.stdout.contains("\"/var/lib/k0s/kubelet\"")
+            && !moved.stdout.contains("/var/lib/kubelet")
+    );
+    mountlet(&["driver"]).exits(1).says("--node-name");
+}
+
+#[test]
+fn mounters_work_on_kubernetes() {
+    rerun_under(&[project("tests/reference/with-cluster").to_str().unwrap()], |sandbox| {
+        let cluster = Cluster(sandbox);
+        cluster.a_wrong_kubelet_folder_is_named();
+        cluster.install();
+        cluster.the_schema_refuses_bad_mounters();
+        cluster.the_conformance_case_passes();
+        cluster.replicas_get_their_own_volumes();
+        cluster.failures_are_named_in_events();
+        cluster.a_driver_is_confined_to_its_node();
+        cluster.open_files_outlive_the_driver_and_the_kubelet();
+        cluster.volumes_heal();
+        cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
+        cluster.a_drain_finishes_with_the_last_writes_stored();
+    });
+}
+
+struct Cluster<'a>(&'a Sandbox);
+
+impl Cluster<'_> {
+    fn a_wrong_kubelet_folder_is_named(&self) {
+        let make = project("tests/reference/make-image");
+        for (name, program) in [(IMAGE, MOUNTLET), (BINDFS, "bindfs")] {
+            sh(&format!("{} {name} image.tar {program}", make.display()));
+            sh("ctr --namespace k8s.io images import image.tar");
+        }
+        sh(&format!(
+            "{MOUNTLET} driver manifests --image {IMAGE} --kubelet-dir /var/log | kubectl apply -f -"
+        ));
+        eventually("the driver names the cure", || {
+            sh(&format!("{SYSTEM} get pods -o yaml")).contains("--kubelet-dir")
+        });
+    }
+
+    fn install(&self) {
+        let base = project("deploy");
+        sh(&format!("kubectl kustomize {} >base.yaml", base.display()));
+        sh(&format!("{MOUNTLET} driver manifests --image {IMAGE} | kubectl apply -f -"));
+        sh("kubectl apply --dry-run=server -f base.yaml");
+        self.await_driver();
+        sh("kubectl label namespace default pod-security.kubernetes.io/enforce=privileged");
+        sh("kubectl create namespace strict");
+        sh("kubectl label namespace strict pod-security.kubernetes.io/enforce=restricted");
+        share("docs");
+        self.apply(&[mounter("plain", json!({}))]);
+        assert!(sh("kubectl get mounters").contains(&format!("FUSE   {BINDFS}")));
+    }
+
+    fn the_schema_refuses_bad_mounters(&self) {
+        for (changes, words) in [
+            (json!({"mode": "fuse"}), "spec.mode"),
+            (json!({"namespaces": null}), "spec.namespaces"),
+            (json!({"runAsUser": 0}), "must not be 0"),
+            (json!({"parameters": [{"name": "a"}]}), "pattern"),
+            (json!({"parameters": [{"name": "mounter", "pattern": "a"}]}), "parameters[0].name"),
+            (json!({"volumes": [{"name": "a", "hostpath": {}}]}), "hostpath"),
+        ] {
+            let file = self.0.write("bad.yaml", manifest(&[mounter("bad", changes)]));
+            Output::of(Command::new("kubectl").args(["apply", "-f", &file])).exits(1).says(words);
+        }
+    }
+
+    fn the_conformance_case_passes(&self) {
+        let case = project("tests/conformance/mounter/bindfs.yaml");
+        sh(&format!("kubectl apply -f {}", case.display()));
+        sh("kubectl wait pod/test --for=jsonpath={.status.phase}=Succeeded --timeout=90s");
+        assert_eq!(
+            sh("kubectl logs test"),
+            fs::read_to_string(case.with_extension("expected")).unwrap()
+        );
+        self.delete("pod/test");
+    }
+
+    fn replicas_get_their_own_volumes(&self) {
+        let spec = &pod("replica", volume("plain", "docs"), IDLE)["spec"];
+        let labels = json!({"app": "replica"});
+        self.apply(&[json!({
+            "apiVersion": "apps/v1", "kind": "Deployment",
+            "metadata": {"name": "replica", "namespace": "strict"},
+            "spec": {"replicas": 2, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}},
+        })]);
+        sh("kubectl --namespace strict rollout status deployment/replica --timeout=90s");
+        let replicas = Process::all(|words| words.last() == Some(&"app-replica"));
+        let device = |app: &Process| rustix::fs::stat(app.path("/data/greeting")).unwrap().st_dev;
+        assert_eq!(replicas.len(), 2);
+        assert_ne!(device(&replicas[0]), device(&replicas[1]));
+        let status = Process::bindfs("docs").proc("status");
+        assert!(
+            status.contains("Uid:\t65534\t") && status.contains("CapBnd:\t0000000000000000"),
+            "{status}"
+        );
+        self.delete("--namespace strict deployment/replica");
+    }
+
+    fn failures_are_named_in_events(&self) {
+        let cases = [
+            ("big", json!({"resources": {"requests": {"cpu": 4000}}}), "does not fit on the node"),
+            ("absent", json!({"image": "localhost/absent:test"}), "cannot pull its image"),
+            ("closed", json!({"namespaces": ["strict"]}), "closed to namespace default"),
+            (
+                "failing",
+                scripted("echo no login with $(cat $SECRETS_DIR/key); exit 3"),
+                "no login with ***",
+            ),
+        ];
+        sh("kubectl create secret generic login --from-literal=key=hunter2");
+        for (name, changes, _) in &cases {
+            let mut volume = volume(name, "docs");
+            volume["csi"]["nodePublishSecretRef"] = json!({"name": "login"});
+            self.apply(&[mounter(name, changes.clone()), pod(name, volume, IDLE)]);
+        }
+        for (name, _, words) in &cases {
+            eventually(words, || events_of(name).contains(words));
+        }
+        let said = sh(&format!("{SYSTEM} logs daemonset/mountlet-driver"));
+        assert!(said.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{said}");
+        assert!(
+            !(said + &sh("kubectl get pods,events --all-namespaces -o yaml")).contains("hunter2")
+        );
+        self.delete("pods big absent closed failing");
+    }
+
+    fn a_driver_is_confined_to_its_node(&self) {
+        let driver = sh(&format!("{SYSTEM} get pods -o jsonpath={{.items[0].metadata.name}}"));
+        let token = sh(&format!(
+            "{SYSTEM} create token mountlet-driver --bound-object-kind Pod --bound-object-name {driver}"
+        ));
+        let as_driver = |arguments: &str| {
+            let mut kubectl = Command::new("kubectl");
+            Output::of(
+                kubectl
+                    .args(["--token", token.trim(), "-n", "mountlet-system"])
+                    .args(arguments.split(' ')),
+            )
+        };
+        let create_on = |node: &str| {
+            let mut pod = pod("probe", json!({"name": "data", "emptyDir": {}}), IDLE);
+            pod["metadata"]["labels"] = json!({"mountlet.dev/volume": "0"});
+            pod["spec"]["nodeName"] = node.into();
+            as_driver(&format!(
+                "create --dry-run=server -f {}",
+                self.0.write("probe.yaml", pod.to_string())
+            ))
+        };
+        create_on("node").success();
+        create_on("other").exits(1).says("only on its own node");
+        create_on("").exits(1).says("only on its own node");
+        as_driver(&format!("delete --dry-run=server pod {driver}"))
+            .exits(1)
+            .says("only mounter pods");
+        as_driver("get secrets").exits(1).says("forbidden");
+        as_driver("get pods --all-namespaces").exits(1).says("forbidden");
+    }
+
+    fn open_files_outlive_the_driver_and_the_kubelet(&self) {
+        let folder = share("open");
+        self.apply(&[pod("writer", volume("plain", "open"), WRITER)]);
+        assert_grows(&folder);
+        let (app, utility) = (Process::app("writer"), Process::bindfs("open"));
+
+        sh(&format!("{SYSTEM} delete pod --selector app.kubernetes.io/name=mountlet"));
+        self.await_driver();
+        assert_grows(&folder);
+        sh(&format!("ctr --namespace k8s.io images tag {IMAGE} {IMAGE}-next"));
+        sh(&format!("{SYSTEM} set image daemonset/mountlet-driver driver={IMAGE}-next"));
+        self.await_driver();
+        assert_grows(&folder);
+        self.restart_kubelet();
+        assert_grows(&folder);
+
+        assert!(app.is_running() && utility.is_running());
+        assert_eq!(restarts("writer"), "0");
+        self.delete("pod/writer");
+    }
+
+    fn volumes_heal(&self) {
+        share("heal");
+        self.apply(&[demanding_pod("heal", volume("plain", "heal"))]);
+        let pod = Demanding::find("heal");
+        let (layout, count) = (pod.layout(), own_mounts().len());
+        let assert_healed = || {
+            pod.assert_whole();
+            assert_eq!(pod.layout(), layout);
+            eventually("no mount is left over", || own_mounts().len() == count);
+        };
+        Process::bindfs("heal").kill();
+        assert_healed();
+
+        let utility = Process::bindfs("heal");
+        sh(&format!("{SYSTEM} delete pods --selector mountlet.dev/volume --wait=false"));
+        utility.wait_for_end();
+        assert_healed();
+        let metrics = "wget -qO- http://127.0.0.1:9808/metrics";
+        let metrics = sh(&format!("{SYSTEM} exec daemonset/mountlet-driver -- {metrics}"));
+        for line in [
+            r#"mountlet_healings_total{mounter="plain"} 2"#,
+            r#"mountlet_healing_duration_seconds_count{mounter="plain"} 2"#,
+            r#"mountlet_failures_total{mounter="plain",reason="VolumeInterrupted"} 2"#,
+            r#"mountlet_volumes{mounter="plain",served="true"} 1"#,
+        ] {
+            assert!(metrics.contains(line), "{metrics}");
+        }
+
+        self.stop_driver();
+        Process::bindfs("heal").kill();
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| fs::read_dir(pod.app.path("/data")).map(Iterator::count));
+            self.start_driver();
+            assert!(waiting.join().unwrap().unwrap() >= 2);
+        });
+        assert_healed();
+        assert_eq!(restarts("heal"), "0 0");
+        let events = events_of("heal");
+        assert!(
+            events.contains("VolumeInterrupted") && events.contains("VolumeHealed"),
+            "{events}"
+        );
+        self.delete("pod/heal");
+    }
+
+    fn a_pod_deleted_while_the_driver_is_down_leaves_nothing(&self) {
+        self.apply(&[pod("orphan", volume("plain", "docs"), IDLE)]);
+        let app = Process::app("orphan");
+        self.stop_driver();
+        sh("kubectl delete pod/orphan --wait=false");
+        app.wait_for_end();
+        assert!(!own_mounts().is_empty());
+        self.start_driver();
+        self.assert_clean();
+    }
+
+    fn a_drain_finishes_with_the_last_writes_stored(&self) {
+        let folder = share("drain");
+        let script = "trap 'sleep 2; echo last >/data/words; exit' TERM; sleep 9999 & wait";
+        self.apply(&[
+            mounter("lazy", write_back()),
+            pod("leaver", volume("lazy", "drain"), script),
+        ]);
+        sh("kubectl wait pod/leaver --for=condition=Ready --timeout=90s");
+        // Without --force, a drain refuses any pod that has no controller.
+        let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": "node", "controller": true,
+            "uid": sh("kubectl get node/node -o jsonpath={.metadata.uid}")}]);
+        sh(&format!(
+            "kubectl patch pod/leaver -p '{}'",
+            json!({"metadata": {"ownerReferences": owner}})
+        ));
+        let drain = "drain node --ignore-daemonsets --delete-emptydir-data --timeout=90s";
+        Output::of(Command::new("kubectl").args(drain.split(' ')))
+            .success()
+            .says("disruption budget");
+        assert_eq!(fs::read_to_string(folder.join("words")).unwrap(), "last\n");
+        self.assert_clean();
+    }
+
+    fn apply(&self, objects: &[Value]) {
+        sh(&format!("kubectl apply -f {}", self.0.write("objects.yaml", manifest(objects))));
+    }
+
+    fn delete(&self, what: &str) {
+        sh(&format!("kubectl delete {what} --timeout=90s"));
+        self.assert_clean();
+    }
+
+    fn assert_clean(&self) {
+        let folders = Path::new("/var/lib/kubelet/plugins/csi.mountlet.dev/volumes");
+        eventually("no mounter pod, mount or folder is left", || {
+            own_mounts().is_empty()
+                && folders.read_dir().unwrap().next().is_none()
+                && sh(&format!("{SYSTEM} get pods --selector mountlet.dev/volume -o name"))
+                    .is_empty()
+        });
+    }
+
+    fn await_driver(&self) {
+        sh(&format!("{SYSTEM} rollout status daemonset/mountlet-driver --timeout=90s"));
+        eventually("the driver has registered", || {
+            let log = Output::of(
+                Command::new("sh").args(["-c", &format!("{SYSTEM} logs ds/mountlet-driver")]),
+            );
+            log.stdout.contains("registered with the kubelet")
+        });
+    }
+
+    fn select_nodes(&self, system: &str) {
+        let patch =
+            json!({"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/os": system}}}}});
+        sh(&format!("{SYSTEM} patch daemonset/mountlet-driver -p '{patch}'"));
+    }
+
+    fn stop_driver(&self) {
+        let driver = Process::wait_for("the driver", |words| words == ["mountlet", "driver"]);
+        self.select_nodes("none");
+        driver.wait_for_end();
+    }
+
+    fn start_driver(&self) {
+        self.select_nodes("linux");
+        self.await_driver();
+    }
+
+    fn restart_kubelet(&self) {
+        let registrations = || {
+            sh(&format!("{SYSTEM} logs ds/mountlet-driver || true"))
+                .matches("registered with")
+                .count()
+        };
+        let kubelet = Process::wait_for("the kubelet", |words| words.first() == Some(&"kubelet"));
+        let (line, before) = (kubelet.proc("cmdline"), registrations());
+        kubelet.signal(Signal::TERM);
+        kubelet.wait_for_end();
+        let mut command = Command::new("kubelet");
+        command
+            .args(line.split_terminator('\0').skip(1))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        #[expect(clippy::zombie_processes, reason = "it ends with the test's PID namespace")]
+        let _kubelet = command.spawn().unwrap();
+        eventually("the driver has registered again", || registrations() > before);
+    }
+}
+
+fn events_of(pod: &str) -> String {
+    sh(&format!("kubectl get events --field-selector involvedObject.name={pod}"))
+}
+
+fn restarts(pod: &str) -> String {
+    sh(&format!("kubectl get pod/{pod} -o jsonpath={{.status.containerStatuses[*].restartCount}}"))
+}
