@@ -43,6 +43,8 @@ fn main() -> ExitCode {
 fn pause() -> io::Result<()> {
     sys::detach();
     sys::reap_children_unseen();
+    // The pod's processes could otherwise reach the host's files through /proc/1/root.
+    std::os::unix::fs::chroot(".")?;
     let (caller, _) = sys::listener_on_stdin()?.accept()?;
     // The caller learns of the end from the close, so that is left to the exit.
     std::mem::forget(caller);

@@ -49,6 +49,11 @@ impl Root {
         &self.0
     }
 
+    /// The volumes of the built-in StorageClass. They lie outside any node, so that they can outlive it.
+    pub fn claims(&self) -> PathBuf {
+        self.0.join("claims")
+    }
+
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
     }
@@ -81,6 +86,11 @@ pub fn write_atomically(path: &Path, content: &[u8], keep: Keep) -> Result<()> {
     write()
         .inspect_err(|_| drop(fs::remove_file(&draft)))
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Whether this is what a crash left of [`write_atomically`].
+pub fn is_draft(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".draft-"))
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize, keep: Keep) -> Result<()> {

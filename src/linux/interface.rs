@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
-use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFNETMASK};
+use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFHWADDR, SIOCSIFNETMASK};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 const SIOCBRADDBR: u32 = 0x89a0;
@@ -24,7 +24,11 @@ pub fn add_bridge(name: &str, address: Ipv4Addr, netmask: Ipv4Addr) -> Result<()
     let sockaddr = |address: Ipv4Addr| {
         [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0, 0], &address.octets()].concat()
     };
+    let hardware_address =
+        [&libc::ARPHRD_ETHER.to_ne_bytes()[..], &[2, 0], &address.octets()].concat();
     control(SIOCBRADDBR, name, &[])
+        // Without an address of its own, a bridge takes a port's, and changes it as pods come and go.
+        .and_then(|()| control(SIOCSIFHWADDR, name, &hardware_address))
         .and_then(|()| control(SIOCSIFADDR, name, &sockaddr(address)))
         .and_then(|()| control(SIOCSIFNETMASK, name, &sockaddr(netmask)))
         .with_context(|| format!("cannot make the bridge {name}"))?;

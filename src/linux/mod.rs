@@ -15,6 +15,7 @@ pub mod path;
 pub mod probe;
 pub mod process;
 pub mod remove;
+pub mod signal;
 pub mod socket;
 pub mod walk;
 pub mod watch;
@@ -67,4 +68,14 @@ pub fn find_program(name: &Path) -> Option<PathBuf> {
 /// Differs after each boot.
 pub fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+/// Makes modes independent of the caller's umask, and allows a descriptor for each of many containers.
+pub fn prepare_process() {
+    use rustix::process::{Resource, getrlimit, setrlimit, umask};
+    umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let mut files = getrlimit(Resource::Nofile);
+    // Containers inherit this, and some programs loop over every possible descriptor.
+    files.current = files.maximum.map(|maximum| maximum.min(1 << 20));
+    let _ = setrlimit(Resource::Nofile, files);
 }

@@ -52,7 +52,11 @@ fn reversed_names(path: &Path) -> Vec<OsString> {
 pub fn clean(path: impl AsRef<Path>) -> PathBuf {
     let mut cleaned = PathBuf::from("/");
     for name in reversed_names(path.as_ref()).into_iter().rev() {
-        if name == ".." { drop(cleaned.pop()) } else { cleaned.push(name) }
+        if name == ".." {
+            cleaned.pop();
+        } else {
+            cleaned.push(name);
+        }
     }
     cleaned
 }

@@ -1,0 +1,215 @@
+//! The objects of a node: in memory, and one file each so that they outlive the process.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tokio::sync::watch;
+
+use crate::manifest::{Key, Kind, Object, Resource};
+use crate::pending::Awaited;
+use crate::state::{self, Keep};
+
+pub struct Store {
+    entries: Mutex<BTreeMap<Key, Entry>>,
+    changes: BTreeMap<Kind, watch::Sender<()>>,
+    folders: Folders,
+}
+
+/// Where objects are written.
+pub struct Folders {
+    pub disk: PathBuf,
+    /// For what need not outlive a reboot, which keeps a run's Secrets off the disk.
+    pub memory: PathBuf,
+    pub on_disk: fn(Kind) -> bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Entry {
+    object: Object,
+    /// The object as the user last gave it, before mountlet filled in its part.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    applied: Option<Object>,
+}
+
+impl Store {
+    pub fn open(folders: Folders) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        for folder in [&folders.disk, &folders.memory] {
+            for file in state::list(folder)? {
+                if file.extension().is_some_and(|extension| extension == "json") {
+                    let entry: Option<Entry> = state::read_json(&file)?;
+                    entries.extend(entry.map(|entry| (entry.object.key(), entry)));
+                }
+            }
+        }
+        let changes = Kind::ALL.iter().map(|&kind| (kind, watch::Sender::new(()))).collect();
+        Ok(Self { entries: Mutex::new(entries), changes, folders })
+    }
+
+    pub fn object(&self, key: &Key) -> Option<Object> {
+        self.entries.lock().get(key).map(|entry| entry.object.clone())
+    }
+
+    pub fn applied(&self, key: &Key) -> Option<Object> {
+        self.entries.lock().get(key)?.applied.clone()
+    }
+
+    pub fn get<T: Resource>(&self, namespace: &str, name: &str) -> Option<Arc<T>> {
+        T::from_object(&self.object(&Key::new(T::OBJECT_KIND, namespace, name))?).cloned()
+    }
+
+    /// As [`Store::get`], for an object that the caller has to wait for.
+    pub fn require<T: Resource>(&self, namespace: &str, name: &str) -> Result<Arc<T>> {
+        self.get(namespace, name).ok_or_else(|| {
+            let kind = T::OBJECT_KIND;
+            let place = if kind.is_namespaced() {
+                format!(" in namespace {namespace}")
+            } else {
+                String::new()
+            };
+            Awaited::Object.because(format!(
+                "{} \"{name}\" not found{place}; add it to the manifests",
+                kind.name()
+            ))
+        })
+    }
+
+    pub fn objects(&self, kind: Kind) -> Vec<Object> {
+        let entries = self.entries.lock();
+        let of_kind =
+            entries.range(Key::new(kind, "", "")..).take_while(|(key, _)| key.kind == kind);
+        of_kind.map(|(_, entry)| entry.object.clone()).collect()
+    }
+
+    pub fn list<T: Resource>(&self) -> Vec<Arc<T>> {
+        self.objects(T::OBJECT_KIND).iter().filter_map(T::from_object).cloned().collect()
+    }
+
+    /// Adds an object that mountlet made.
+    pub fn create(&self, object: impl Into<Object>) -> Result<()> {
+        self.put(object.into(), None)
+    }
+
+    /// Adds or replaces an object. A new one gets its uid here.
+    pub fn put(&self, mut object: Object, applied: Option<Object>) -> Result<()> {
+        let metadata = object.metadata_mut();
+        metadata.uid.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
+        metadata.creation_timestamp.get_or_insert_with(now);
+        self.commit(Entry { object, applied }, true)
+    }
+
+    /// Changes an object, if it exists. The change is on disk when this returns.
+    pub fn update<T: Resource>(&self, key: &Key, change: impl FnOnce(&mut T)) -> Result<()> {
+        self.change(key, true, typed(change))
+    }
+
+    /// As [`Store::update`], for an object of any kind.
+    pub fn update_object(&self, key: &Key, change: impl FnOnce(&mut Object)) -> Result<()> {
+        self.change(key, true, change)
+    }
+
+    /// Changes an object in memory only, for a status that is worked out again after a restart.
+    pub fn observe<T: Resource>(&self, key: &Key, change: impl FnOnce(&mut T)) {
+        // Only a write can fail.
+        let _ = self.change(key, false, typed(change));
+    }
+
+    /// Not atomic, since objects are changed on the engine's one thread.
+    fn change(&self, key: &Key, write: bool, change: impl FnOnce(&mut Object)) -> Result<()> {
+        let Some(mut entry) = self.entries.lock().get(key).cloned() else { return Ok(()) };
+        let before = entry.object.clone();
+        change(&mut entry.object);
+        if entry.object == before { Ok(()) } else { self.commit(entry, write) }
+    }
+
+    fn commit(&self, entry: Entry, write: bool) -> Result<()> {
+        let key = entry.object.key();
+        if write {
+            let (file, keep) = self.file(&key);
+            state::create_private_dir(file.parent().unwrap_or(Path::new("/")))?;
+            state::write_json(&file, &entry, keep)?;
+        }
+        self.announce(key.kind);
+        self.entries.lock().insert(key, entry);
+        Ok(())
+    }
+
+    pub fn remove(&self, key: &Key) -> Result<()> {
+        let (file, _) = self.file(key);
+        if file.exists() {
+            fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
+        }
+        self.entries.lock().remove(key);
+        self.announce(key.kind);
+        Ok(())
+    }
+
+    /// A name may be longer than a file's can, so the file is named by a hash.
+    fn file(&self, key: &Key) -> (PathBuf, Keep) {
+        let hash = hex::encode(&Sha256::digest(format!("{}/{}", key.namespace, key.name))[..16]);
+        let name = format!("{}-{hash}.json", key.kind.name());
+        if (self.folders.on_disk)(key.kind) {
+            (self.folders.disk.join(name), Keep::Reboot)
+        } else {
+            (self.folders.memory.join(name), Keep::Crash)
+        }
+    }
+
+    fn announce(&self, kind: Kind) {
+        self.changes[&kind].send_replace(());
+    }
+
+    /// Subscribe before reading, and no change is missed.
+    pub fn watch(&self, kinds: &[Kind]) -> Changes {
+        Changes(kinds.iter().map(|kind| self.changes[kind].subscribe()).collect())
+    }
+}
+
+fn typed<T: Resource>(change: impl FnOnce(&mut T)) -> impl FnOnce(&mut Object) {
+    |object| {
+        if let Some(mut resource) = T::from_object(object).map(|resource| T::clone(resource)) {
+            change(&mut resource);
+            *object = resource.into();
+        }
+    }
+}
+
+pub fn now() -> Time {
+    Time(Timestamp::now())
+}
+
+/// A subscription to several sources of change.
+pub struct Changes(Vec<watch::Receiver<()>>);
+
+impl Changes {
+    pub fn and(mut self, source: &watch::Sender<()>) -> Self {
+        self.0.push(source.subscribe());
+        self
+    }
+
+    /// As [`Changes::next`], but returns at `due` at the latest.
+    pub async fn next_before(&mut self, due: Option<tokio::time::Instant>) {
+        match due {
+            Some(due) => drop(tokio::time::timeout_at(due, self.next()).await),
+            None => self.next().await,
+        }
+    }
+
+    /// Returns once anything has changed since the subscription or the last call.
+    pub async fn next(&mut self) {
+        if self.0.is_empty() {
+            return std::future::pending().await;
+        }
+        let waits = self.0.iter_mut().map(|source| Box::pin(source.changed()));
+        let _ = futures_util::future::select_all(waits).await;
+        self.0.iter_mut().for_each(watch::Receiver::mark_unchanged);
+    }
+}

@@ -1,0 +1,257 @@
+//! The drivers that have registered, and where their controller services are.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedMutexGuard, watch};
+
+use super::{NODE_TIMEOUT, failed};
+use crate::csi::wire::{self, ControllerCapability, Map, NodeCapability, PluginCapability};
+use crate::csi::{Client, Trace};
+use crate::pending::Awaited;
+use crate::volume::NodeFiles;
+
+/// A node plugin.
+pub struct Driver {
+    pub name: String,
+    pub node_id: String,
+    pub topology: Map,
+    /// The socket that it registered through. A driver without one runs outside any pod.
+    pub registration: Option<PathBuf>,
+
+    pub(super) client: Client,
+    capabilities: wire::NodeGetCapabilitiesResponse,
+}
+
+impl Driver {
+    pub(super) fn has(&self, capability: NodeCapability) -> bool {
+        self.capabilities.has(capability)
+    }
+
+    /// A path of the node, as this driver can reach it.
+    pub(super) fn path(&self, files: &NodeFiles, node_path: &Path) -> String {
+        let in_pod = self.registration.is_some();
+        if in_pod { node_path.to_owned() } else { files.locate(node_path) }
+            .to_string_lossy()
+            .into_owned()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Provisioner,
+    Attacher,
+}
+
+/// A controller sidecar that was skipped, and whose calls mountlet makes instead.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sidecar {
+    pub pod_uid: String,
+    pub role: Role,
+    /// Its `--csi-address`, once its pod has a node.
+    pub socket: Option<PathBuf>,
+    pub timeout: Option<Duration>,
+    pub extra_create_metadata: bool,
+    pub default_fs_type: String,
+}
+
+/// A controller service, with the settings of the sidecar that would call it.
+pub struct Controller {
+    pub(super) driver: String,
+    pub(super) client: Client,
+    pub(super) timeout: Duration,
+    pub(super) extra_create_metadata: bool,
+    pub(super) default_fs_type: String,
+    pub(super) has_topology: bool,
+    capabilities: wire::ControllerGetCapabilitiesResponse,
+}
+
+impl Controller {
+    pub(super) fn has(&self, capability: ControllerCapability) -> bool {
+        self.capabilities.has(capability)
+    }
+}
+
+struct KnownSidecar {
+    sidecar: Sidecar,
+    client: Option<Client>,
+    /// The name of the driver behind it, once that has answered.
+    driver: OnceLock<String>,
+}
+
+#[derive(Default)]
+pub struct Drivers {
+    /// By node and name.
+    registered: Mutex<BTreeMap<(String, String), Arc<Driver>>>,
+    sidecars: Mutex<Vec<Arc<KnownSidecar>>>,
+    volume_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    trace: Option<Trace>,
+    pub changed: watch::Sender<()>,
+}
+
+impl Drivers {
+    pub fn new(trace: Option<Trace>) -> Self {
+        Self { trace, ..Self::default() }
+    }
+
+    /// Asks the driver behind `endpoint` for its name.
+    pub async fn identify(&self, endpoint: &Path) -> Result<String> {
+        let client = Client::new(endpoint.to_owned(), self.trace.clone());
+        Ok(client.call(wire::GetPluginInfoRequest {}, Duration::from_secs(10)).await?.name)
+    }
+
+    /// Replaces an earlier driver of that name on that node.
+    pub async fn register(
+        &self,
+        node: &str,
+        name: &str,
+        endpoint: PathBuf,
+        registration: Option<PathBuf>,
+    ) -> Result<()> {
+        let client = Client::new(endpoint, self.trace.clone());
+        let info = client.call(wire::NodeGetInfoRequest {}, NODE_TIMEOUT).await?;
+        let capabilities = client.call(wire::NodeGetCapabilitiesRequest {}, NODE_TIMEOUT).await?;
+        let topology = info.accessible_topology.unwrap_or_default().segments;
+        let (name, node_id) = (name.to_owned(), info.node_id);
+        let driver = Driver { name, node_id, topology, registration, client, capabilities };
+        self.registered.lock().insert((node.to_owned(), driver.name.clone()), Arc::new(driver));
+        self.changed.send_replace(());
+        Ok(())
+    }
+
+    pub fn deregister(&self, registration: &Path) {
+        self.registered
+            .lock()
+            .retain(|_, driver| driver.registration.as_deref() != Some(registration));
+        self.changed.send_replace(());
+    }
+
+    pub fn get(&self, node: &str, name: &str) -> Result<Arc<Driver>> {
+        self.registered.lock().get(&(node.to_owned(), name.to_owned())).cloned().ok_or_else(|| {
+            Awaited::Driver(Some(name.to_owned())).because(format!(
+                "the CSI driver {name} has not registered; add its deployment to the manifests, or \
+                 give its socket with --csi-driver"
+            ))
+        })
+    }
+
+    /// Each with its node.
+    pub fn all(&self) -> Vec<(String, Arc<Driver>)> {
+        self.registered
+            .lock()
+            .iter()
+            .map(|((node, _), driver)| (node.clone(), driver.clone()))
+            .collect()
+    }
+
+    pub fn set_sidecars(&self, sidecars: Vec<Sidecar>) {
+        let mut known = self.sidecars.lock();
+        if known.iter().map(|each| &each.sidecar).eq(&sidecars) {
+            return;
+        }
+        let keep_or_add = |sidecar: Sidecar| {
+            known.iter().find(|each| each.sidecar == sidecar).cloned().unwrap_or_else(|| {
+                let client =
+                    sidecar.socket.clone().map(|socket| Client::new(socket, self.trace.clone()));
+                Arc::new(KnownSidecar { sidecar, client, driver: OnceLock::new() })
+            })
+        };
+        *known = sidecars.into_iter().map(keep_or_add).collect();
+        self.changed.send_replace(());
+    }
+
+    pub fn is_controller(&self, pod_uid: &str) -> bool {
+        self.sidecars.lock().iter().any(|each| each.sidecar.pod_uid == pod_uid)
+    }
+
+    /// The pods whose sidecars may belong to `driver`.
+    pub fn controller_pods(&self, driver: &str) -> Vec<String> {
+        let sidecars = self.sidecars.lock();
+        let related =
+            sidecars.iter().filter(|each| each.driver.get().is_none_or(|name| name == driver));
+        related.map(|each| each.sidecar.pod_uid.clone()).collect()
+    }
+
+    /// The socket of a sidecar in that role, or else the registered one. A driver that offers no
+    /// controller service has a controller with no capabilities.
+    pub async fn controller(&self, driver: &str, role: Role) -> Result<Controller> {
+        let (client, sidecar) = match self.sidecar_of(driver, role).await? {
+            Some((client, sidecar)) => (client, Some(sidecar)),
+            None => {
+                let node = self
+                    .all()
+                    .into_iter()
+                    .find(|(_, each)| each.name == driver)
+                    .map(|(node, _)| node);
+                (self.get(&node.unwrap_or_default(), driver)?.client.clone(), None)
+            }
+        };
+        // The sidecars' own defaults.
+        let usual = Duration::from_secs(if role == Role::Provisioner { 10 } else { 15 });
+        let timeout = sidecar.as_ref().and_then(|sidecar| sidecar.timeout).unwrap_or(usual);
+        let plugin = client.call(wire::GetPluginCapabilitiesRequest {}, timeout).await;
+        let plugin = plugin.map_err(|error| failed(driver, &error))?;
+        let mut capabilities = wire::ControllerGetCapabilitiesResponse::default();
+        if plugin.has(PluginCapability::ControllerService) {
+            match client.call(wire::ControllerGetCapabilitiesRequest {}, timeout).await {
+                Ok(offered) => capabilities = offered,
+                // A node plugin may name the service that only its controller's pod runs.
+                Err(error) if error.code() == tonic::Code::Unimplemented => {}
+                Err(error) => bail!(failed(driver, &error)),
+            }
+        }
+        Ok(Controller {
+            driver: driver.to_owned(),
+            client,
+            timeout,
+            extra_create_metadata: sidecar.as_ref().is_some_and(|each| each.extra_create_metadata),
+            default_fs_type: sidecar.map(|each| each.default_fs_type).unwrap_or_default(),
+            has_topology: plugin.has(PluginCapability::VolumeAccessibilityConstraints),
+            capabilities,
+        })
+    }
+
+    /// Waits while a sidecar that has not answered yet could be the one.
+    async fn sidecar_of(&self, driver: &str, role: Role) -> Result<Option<(Client, Sidecar)>> {
+        let sidecars = self.sidecars.lock().clone();
+        let mut silent = None;
+        for known in sidecars.iter().filter(|known| known.sidecar.role == role) {
+            if let (None, Some(client)) = (known.driver.get(), &known.client)
+                && known.sidecar.socket.as_ref().is_some_and(|socket| socket.exists())
+                && let Ok(info) =
+                    client.call(wire::GetPluginInfoRequest {}, Duration::from_secs(2)).await
+            {
+                let _ = known.driver.set(info.name);
+            }
+            match (known.driver.get(), &known.client) {
+                (Some(name), Some(client)) if name == driver => {
+                    return Ok(Some((client.clone(), known.sidecar.clone())));
+                }
+                (Some(_), _) => {}
+                (None, _) => silent = Some(known.sidecar.socket.clone()),
+            }
+        }
+        match silent {
+            None => Ok(None),
+            Some(socket) => Err(Awaited::Controller(socket)
+                .because(format!("the controller of the CSI driver {driver} does not answer yet"))),
+        }
+    }
+
+    /// Held during a call, so that there is one at a time for each volume.
+    pub(super) async fn lock_volume(&self, driver: &str, handle: &str) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.volume_locks.lock();
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let slot = locks.entry(format!("{driver}^{handle}")).or_default();
+            let lock = slot.upgrade().unwrap_or_default();
+            *slot = Arc::downgrade(&lock);
+            lock
+        };
+        lock.lock_owned().await
+    }
+}

@@ -1,0 +1,235 @@
+//! A pod's volumes, laid out on the node as the kubelet lays them out.
+//!
+//! Setting a volume up may be repeated, and tearing down needs only what is in the pod's folder, so
+//! both can be taken up again after a crash.
+
+mod atomic;
+mod bind;
+mod claim;
+pub mod csi;
+pub mod downward;
+mod empty_dir;
+pub mod escape;
+mod files;
+mod host_path;
+pub mod local;
+mod network;
+mod ownership;
+mod projected;
+mod sub_path;
+pub mod utility;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::{self as api, Pod, PodSpec, Secret};
+use serde::{Deserialize, Serialize};
+use tokio_util::task::TaskTracker;
+
+pub use bind::{Planned, arrange, check_propagation};
+pub use claim::claim_name;
+pub use files::{KUBELET_DIR, NodeFiles};
+
+use crate::image::{self, Image, PullPolicy};
+use crate::linux::{mount, remove};
+use crate::manifest::Resource;
+use crate::state::Keep;
+use crate::store::Store;
+
+/// What volumes need of their node.
+pub struct Host {
+    pub name: String,
+    pub files: NodeFiles,
+    pub store: Arc<Store>,
+    pub images: image::Store,
+    pub drivers: Arc<csi::Drivers>,
+    pub mount_pods: Box<dyn utility::MountPods>,
+    /// What records have to survive.
+    pub keep: Keep,
+    /// Changes whenever the node has lost its mounts, as in a reboot.
+    pub boot: String,
+}
+
+/// A volume that is ready for containers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    /// As the node sees it. For a raw block volume, the device.
+    pub path: PathBuf,
+    /// Whether it is read-only whatever a container asks for.
+    pub read_only: bool,
+    content: Content,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Content {
+    /// A pod may write to it.
+    Ordinary,
+    /// mountlet writes it, from objects.
+    Projected,
+    Image,
+}
+
+impl Volume {
+    fn ordinary(path: PathBuf, read_only: bool) -> Self {
+        Self { path, read_only, content: Content::Ordinary }
+    }
+}
+
+/// The volumes of one pod.
+#[derive(Clone)]
+pub struct Volumes {
+    pub host: Arc<Host>,
+    pub pod: Arc<Pod>,
+    /// The pod's blocking work. It goes on when its caller is cancelled, so teardown waits for it.
+    pub work: TaskTracker,
+}
+
+impl Volumes {
+    pub async fn set_up(&self, volume: &api::Volume) -> Result<Volume> {
+        let name = volume.name.clone();
+        if let Some(source) = volume.empty_dir.clone() {
+            self.blocking(move |pod| empty_dir::set_up(pod, &name, &source)).await
+        } else if let Some(source) = volume.host_path.clone() {
+            self.blocking(move |pod| host_path::set_up(&pod.host.files, &source, false)).await
+        } else if let Some(projection) = projected::Projection::of(volume) {
+            self.blocking(move |pod| projection.set_up(pod)).await
+        } else if let Some(source) = &volume.image {
+            self.set_up_image(name, source).await
+        } else if let Some(source) = &volume.csi {
+            csi::publish_inline(self, &name, source, csi::Attempt::SetUp).await
+        } else if let Some(share) = network::Share::inline(&self.pod, volume) {
+            share.set_up(self).await
+        } else if claim_name(&self.pod, volume).is_some() {
+            claim::set_up(self, volume, csi::Attempt::SetUp).await
+        } else {
+            bail!("this kind of volume is not supported; use a csi volume")
+        }
+    }
+
+    async fn set_up_image(&self, name: String, source: &api::ImageVolumeSource) -> Result<Volume> {
+        let reference = source.reference.as_deref().unwrap_or_default();
+        let image = self.image(reference, source.pull_policy.as_deref()).await?;
+        self.blocking(move |pod| {
+            let folder = pod.dir("image", &name);
+            let path = folder.join("mount");
+            let target = pod.host.files.create_dir(&path, 0o755)?;
+            if !mount::is_mount_point(&target)? {
+                image.pin(&pod.host.files.locate(&folder))?;
+                crate::container::mount_image(&image, &target)?;
+            }
+            Ok(Volume { path, read_only: true, content: Content::Image })
+        })
+        .await
+    }
+
+    /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the kubelet.
+    pub async fn image(&self, reference: &str, policy: Option<&str>) -> Result<Image> {
+        let names = self.spec().image_pull_secrets.iter().flatten();
+        let secrets = names
+            .filter_map(|each| self.host.store.get::<Secret>(self.pod.namespace(), &each.name));
+        let logins: Vec<Vec<u8>> = secrets
+            .filter_map(|secret| {
+                let data = secret.data.as_ref()?;
+                Some(data.get(".dockerconfigjson").or(data.get(".dockercfg"))?.0.clone())
+            })
+            .collect();
+        self.host.images.get(reference, PullPolicy::of(policy), &logins).await
+    }
+
+    /// Whether any volume is made from objects, and so has to follow their changes.
+    pub fn has_projections(&self) -> bool {
+        self.used().any(|volume| projected::Projection::of(volume).is_some())
+    }
+
+    /// Brings the volumes that are made from objects up to date. One that fails keeps its content.
+    pub async fn refresh(&self) -> Result<()> {
+        self.blocking(|pod| {
+            let projections = pod.used().filter_map(projected::Projection::of);
+            let results: Vec<_> = projections.map(|each| each.set_up(pod).map(drop)).collect();
+            results.into_iter().collect()
+        })
+        .await
+    }
+
+    /// The CSI driver behind a volume, if there is one.
+    pub fn driver_of(&self, volume: &api::Volume) -> Option<String> {
+        let persistent = || claim::bound_volume(self, volume).ok()?.spec.clone()?.csi;
+        volume
+            .csi
+            .as_ref()
+            .map(|inline| inline.driver.clone())
+            .or_else(|| Some(persistent()?.driver))
+    }
+
+    pub fn needs_republish(&self, volume: &api::Volume) -> bool {
+        let settings =
+            self.driver_of(volume).and_then(|driver| csi::settings(&self.host.store, &driver));
+        settings.is_some_and(|settings| settings.requires_republish == Some(true))
+    }
+
+    pub async fn republish(&self, volume: &api::Volume) -> Result<()> {
+        match &volume.csi {
+            Some(inline) => {
+                csi::publish_inline(self, &volume.name, inline, csi::Attempt::Republish)
+                    .await
+                    .map(drop)
+            }
+            None => claim::set_up(self, volume, csi::Attempt::Republish).await.map(drop),
+        }
+    }
+
+    /// Undoes every volume, and removes the pod's folder. No container may be running.
+    pub async fn tear_down(&self) -> Result<()> {
+        csi::unpublish_all(self).await?;
+        network::unmount_all(self).await?;
+        self.blocking(|pod| remove::tree(&pod.host.files.locate(&pod.pod_dir()))).await
+    }
+
+    /// The kubelet sets up only the volumes that some container names.
+    pub fn used(&self) -> impl Iterator<Item = &api::Volume> {
+        let is_used = |volume: &&api::Volume| {
+            containers(self.spec()).any(|container| {
+                container.volume_mounts.iter().flatten().any(|mount| mount.name == volume.name)
+                    || container
+                        .volume_devices
+                        .iter()
+                        .flatten()
+                        .any(|each| each.name == volume.name)
+            })
+        };
+        self.spec().volumes.iter().flatten().filter(is_used)
+    }
+
+    pub fn spec(&self) -> &PodSpec {
+        spec_of(&self.pod)
+    }
+
+    /// The pod's folder, as the node sees it.
+    pub fn pod_dir(&self) -> PathBuf {
+        Path::new(KUBELET_DIR).join("pods").join(self.pod.uid())
+    }
+
+    fn dir(&self, plugin: &str, name: &str) -> PathBuf {
+        self.pod_dir().join(format!("volumes/kubernetes.io~{plugin}/{name}"))
+    }
+
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let volumes = self.clone();
+        self.work.spawn_blocking(move || work(&volumes)).await?
+    }
+}
+
+/// A pod that passed validation has a spec.
+pub fn spec_of(pod: &Pod) -> &PodSpec {
+    static EMPTY: std::sync::LazyLock<PodSpec> = std::sync::LazyLock::new(PodSpec::default);
+    pod.spec.as_ref().unwrap_or(&EMPTY)
+}
+
+/// Init containers, then the others.
+pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &api::Container> {
+    spec.init_containers.iter().flatten().chain(&spec.containers)
+}

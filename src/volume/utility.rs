@@ -1,0 +1,104 @@
+//! Where a plugin's `mount` and `umount` run: in a pod that has registered for it, or on the host.
+//!
+//! This is Kubernetes's design of 1.9 to 1.16, with the fallback for a stopped container that its
+//! proposal promised.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::{Host, KUBELET_DIR};
+use crate::container::{Container, Executed};
+use crate::pending::Awaited;
+use crate::{linux, state};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What a mount pod writes to `plugin-containers/kubernetes.io~PLUGIN.json`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Registration {
+    pub pod_namespace: String,
+    pub pod_name: String,
+    #[serde(rename = "podUID")]
+    pub pod_uid: String,
+    pub container_name: String,
+}
+
+/// The node's knowledge of its pods.
+pub trait MountPods: Send + Sync {
+    /// The container that has registered, if it is running. The error says why not.
+    fn find(&self, registration: &Registration) -> Result<Container>;
+
+    /// Whether a pod on the node that could register has only just started.
+    fn is_one_starting(&self) -> bool;
+}
+
+pub enum Utility {
+    InPod { container: Container, pod_uid: String },
+    OnHost,
+}
+
+pub fn registration_file(plugin: &str) -> PathBuf {
+    Path::new(KUBELET_DIR).join(format!("plugin-containers/kubernetes.io~{plugin}.json"))
+}
+
+impl Utility {
+    /// Reads the registration anew each time.
+    pub fn find(host: &Host, plugin: &str) -> Result<Self> {
+        let file = host.files.locate(&registration_file(plugin));
+        let in_pod = || {
+            let registration: Registration =
+                state::read_json(&file)?.context("none has registered")?;
+            let container = host.mount_pods.find(&registration)?;
+            anyhow::Ok(Self::InPod { container, pod_uid: registration.pod_uid })
+        };
+        let program = format!("mount.{plugin}");
+        // A kind node's tree has no utilities.
+        let on_host = || host.files.is_hosts() && linux::find_program(program.as_ref()).is_some();
+        in_pod().or_else(|why| {
+            if on_host() && !host.mount_pods.is_one_starting() {
+                return Ok(Self::OnHost);
+            }
+            Err(Awaited::MountPod(file).because(format!(
+                "there is no mount pod for {plugin} ({why:#}), and the node has no {program}; apply \
+                 a mount pod that registers for kubernetes.io/{plugin}, or install {program}"
+            )))
+        })
+    }
+
+    /// A path of the node, as the utility can reach it.
+    pub fn path(&self, host: &Host, node_path: &Path) -> String {
+        let path =
+            if matches!(self, Self::OnHost) { &host.files.locate(node_path) } else { node_path };
+        path.to_string_lossy().into_owned()
+    }
+
+    /// Fails with the command's output.
+    pub async fn run(&self, command: &[String]) -> Result<()> {
+        let running = async {
+            match self {
+                Self::InPod { container, .. } => container.exec(command).await,
+                Self::OnHost => run_on_host(command).await,
+            }
+        };
+        let shown = command.join(" ");
+        match tokio::time::timeout(TIMEOUT, running).await {
+            Ok(Ok(Executed { code: 0, .. })) => Ok(()),
+            Ok(Ok(Executed { code, output })) => {
+                bail!(Awaited::Retry.because(format!("`{shown}` exited with {code}: {output}")))
+            }
+            Ok(Err(error)) => Err(error),
+            Err(_) => bail!(Awaited::Retry.because(format!("`{shown}` did not end in time"))),
+        }
+    }
+}
+
+async fn run_on_host(command: &[String]) -> Result<Executed> {
+    let (program, arguments) = command.split_first().context("no command")?;
+    let mut command = std::process::Command::new(program);
+    command.args(arguments);
+    Executed::of(command).await.with_context(|| format!("cannot run {program}"))
+}
