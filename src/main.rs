@@ -5,6 +5,7 @@
 
 mod cli;
 mod cluster;
+mod container;
 mod csi;
 mod diagnose;
 mod embedded;
@@ -12,8 +13,12 @@ mod image;
 mod linux;
 mod manifest;
 mod mounter;
+mod node;
+mod pending;
 mod report;
 mod state;
+mod store;
+mod volume;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum};
 use indicatif::HumanBytes;
 
+use super::output;
 use crate::image::{Store, Tag};
 use crate::{report, state};
 
@@ -98,19 +99,19 @@ fn for_each(references: &[String], act: impl Fn(&str) -> Result<()>) -> ExitCode
 }
 
 fn table(tags: &[Tag]) -> String {
-    let width = tags.iter().map(|tag| tag.name.len()).max().unwrap_or(0);
-    let mut table = format!("{:width$}   {:12}   {:11}   SOURCE", "NAME", "ID", "SIZE");
-    for Tag { name, id, size, loaded, .. } in tags {
-        let (size, source) =
-            (HumanBytes(*size).to_string(), if *loaded { "loaded" } else { "pulled" });
-        table += &format!("\n{name:width$}   {:.12}   {size:11}   {source}", id.hex());
-    }
-    table
+    let row = |Tag { name, id, size, loaded, .. }: &Tag| {
+        let source = if *loaded { "loaded" } else { "pulled" };
+        vec![
+            name.clone(),
+            format!("{:.12}", id.hex()),
+            HumanBytes(*size).to_string(),
+            source.into(),
+        ]
+    };
+    let header = ["NAME", "ID", "SIZE", "SOURCE"].map(String::from).to_vec();
+    output::table(std::iter::once(header).chain(tags.iter().map(row)).collect())
 }
 
 fn print(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
+    output::print(|out| writeln!(out, "{}", text.trim_end()))
 }

@@ -5,8 +5,11 @@ mod doctor;
 mod driver;
 mod explain;
 mod image;
+mod input;
 mod mounts;
+mod objects;
 mod output;
+mod run;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -29,6 +32,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run manifests on a throw-away node
+    Run(run::RunArgs),
+    /// Keep a node running, for apply, get and the like
+    Serve(run::ServeArgs),
+    #[command(flatten)]
+    Objects(objects::Command),
+    /// Remove what a killed run left, or what a name keeps
+    Prune(run::PruneArgs),
     /// Validate manifests as the Kubernetes API server does, and find hazardous mounts
     Check(check::Args),
     /// Say whether this machine can run shared mounts, and find dead and stacked ones
@@ -45,14 +56,32 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    dispatch(Cli::parse()).unwrap_or_else(|error| {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // From `run`, clap's own 2 would pass for a container's exit code.
+        Err(error) if error.use_stderr() && is_run() => {
+            let _ = error.print();
+            return crate::node::run::OWN_FAILURE.into();
+        }
+        Err(error) => error.exit(),
+    };
+    dispatch(cli).unwrap_or_else(|error| {
         report::error(error);
         ExitCode::FAILURE
     })
 }
 
+fn is_run() -> bool {
+    let matches = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
+}
+
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     match command {
+        Command::Run(args) => Ok(run::run(&root, args)),
+        Command::Serve(args) => run::serve(&root, args),
+        Command::Objects(command) => objects::run(&root, command),
+        Command::Prune(args) => run::prune(&root, args),
         Command::Check(args) => check::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Mounts(args) => mounts::run(args),
@@ -64,7 +93,12 @@ fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
 
 /// Runs `future` on this thread. One thread is enough, as all that can block goes to a pool.
 fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        // Under `run`, each container has a thread that copies its output.
+        .max_blocking_threads(1 << 16)
+        .thread_keep_alive(std::time::Duration::from_secs(1))
+        .build()?;
     let result = runtime.block_on(future);
     // A thread may be stuck in a dead file system for good.
     runtime.shutdown_background();

@@ -30,3 +30,26 @@ pub fn print(write: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>) -
         result => result.context("cannot write the result"),
     }
 }
+
+/// Whether the reader has gone, so that a command which would go on for ever can end.
+pub fn is_closed() -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
+/// Lines whose cells are aligned in columns.
+pub fn table(rows: Vec<Vec<String>>) -> String {
+    let width =
+        |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, &width)| cell.clone() + &" ".repeat(width - cell.chars().count() + 3));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}

@@ -24,7 +24,7 @@ mod update;
 mod validate;
 mod workload;
 
-pub use load::{Document, Manifests, load};
+pub use load::{Manifests, load};
 pub use object::{Key, Kind, Object, Resource};
 pub use problem::Problem;
 pub use propagation::Propagation;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod check;
+mod conformance;
 mod doctor;
 mod explain;
 mod findings;
@@ -13,5 +14,6 @@ mod model;
 mod mounter_cluster;
 mod mounter_fixtures;
 mod mounts;
+mod pods;
 mod sandbox;
 mod test_driver;

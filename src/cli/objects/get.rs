@@ -1,0 +1,204 @@
+//! `mountlet get`
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::columns::{self, MESSAGE, Row};
+use super::select::{self, Selection, qualified};
+use super::{json_path, node};
+use crate::cli::output;
+use crate::manifest::{Key, Object};
+use crate::node::api::Client;
+use crate::report;
+
+const EXAMPLES: &str = "\
+Examples:
+  mountlet get pods -o wide -w
+  mountlet get pvc,pv -A
+  mountlet get pod web -o jsonpath='{.status.podIP}'
+  mountlet get nodes";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    selection: select::Args,
+
+    /// wide, yaml, json, name or jsonpath=TEMPLATE
+    #[arg(short, long, value_name = "FORMAT", value_parser = Format::parse)]
+    output: Option<Format>,
+
+    /// Go on, and print each object again when it changes
+    #[arg(short, long)]
+    watch: bool,
+
+    /// Leave out the table's first line
+    #[arg(long)]
+    no_headers: bool,
+
+    /// An object that does not exist is no error
+    #[arg(long)]
+    ignore_not_found: bool,
+}
+
+#[derive(Clone)]
+enum Format {
+    Wide,
+    Yaml,
+    Json,
+    Name,
+    JsonPath(String),
+}
+
+impl Format {
+    fn parse(text: &str) -> Result<Self> {
+        Ok(match (text, text.strip_prefix("jsonpath=")) {
+            ("wide", _) => Self::Wide,
+            ("yaml", _) => Self::Yaml,
+            ("json", _) => Self::Json,
+            ("name", _) => Self::Name,
+            (_, Some(template)) => Self::JsonPath(template.to_owned()),
+            _ => bail!("use wide, yaml, json, name or jsonpath=TEMPLATE"),
+        })
+    }
+}
+
+/// An object, or a node, ready to be printed.
+pub struct Item {
+    /// With its type.
+    pub name: String,
+    pub json: Value,
+    pub row: Row,
+}
+
+pub fn run(client: &Client, args: Args) -> Result<()> {
+    let wide = matches!(args.output, Some(Format::Wide));
+    if let Some(names) = node::named_in(&args.selection.words) {
+        return print(
+            &args,
+            &node::items(client, &names, wide)?,
+            names.len() == 1,
+            !args.no_headers,
+        );
+    }
+    let selection = args.selection.parse()?;
+    let item = |object: &Object| item_of(object, &selection, wide, args.selection.all_namespaces);
+    if args.watch {
+        return watch(client, &args, &selection, item);
+    }
+    let objects = selection.fetch(client)?;
+    if objects.is_empty()
+        && selection.named.is_empty()
+        && matches!(args.output, None | Some(Format::Wide))
+    {
+        let place = selection
+            .namespace
+            .as_ref()
+            .map(|name| format!(" in namespace {name}"))
+            .unwrap_or_default();
+        report::notice(format_args!("no objects found{place}"));
+    }
+    if !objects.is_empty() || selection.named.is_empty() {
+        print(
+            &args,
+            &objects.iter().map(item).collect::<Vec<_>>(),
+            selection.named.len() == 1,
+            !args.no_headers,
+        )?;
+    }
+    if args.ignore_not_found { Ok(()) } else { selection.ensure_found(&objects) }
+}
+
+fn item_of(object: &Object, selection: &Selection, wide: bool, with_namespace: bool) -> Item {
+    let (key, json) = (object.key(), serde_json::to_value(object).unwrap_or_default());
+    let mut row = Row::from_iter(
+        (with_namespace && key.kind.is_namespaced()).then(|| ("NAMESPACE", key.namespace.clone())),
+    );
+    row.push(("NAME", if selection.kinds.len() > 1 { qualified(&key) } else { key.name.clone() }));
+    row.extend(columns::row(key.kind, &json, wide));
+    Item { name: qualified(&key), json, row }
+}
+
+fn watch(
+    client: &Client,
+    args: &Args,
+    selection: &Selection,
+    item: impl Fn(&Object) -> Item,
+) -> Result<()> {
+    let mut replies = client.send(&selection.list(true))?;
+    let (mut known, mut headers) = (BTreeMap::<Key, Object>::new(), !args.no_headers);
+    while let Some(objects) = replies.next()? {
+        let now: BTreeMap<Key, Object> =
+            selection.filter(objects).into_iter().map(|object| (object.key(), object)).collect();
+        let gone = known.iter().filter(|(key, _)| !now.contains_key(key));
+        let changed = now.iter().filter(|(key, object)| known.get(key) != Some(object));
+        let items: Vec<Item> = gone.chain(changed).map(|(_, object)| item(object)).collect();
+        if !items.is_empty() {
+            print(args, &items, true, std::mem::take(&mut headers))?;
+        }
+        if output::is_closed() {
+            break;
+        }
+        known = now;
+    }
+    Ok(())
+}
+
+/// With `singly`, each item is a document of its own, and not part of a List.
+fn print(args: &Args, items: &[Item], singly: bool, headers: bool) -> Result<()> {
+    let each = items.iter().map(|item| item.json.clone());
+    let documents: Vec<Value> = if singly {
+        each.collect()
+    } else {
+        vec![json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(each)})]
+    };
+    let separator = if args.watch { "---\n" } else { "" };
+    let text: Result<String> = match &args.output {
+        Some(Format::Json) => {
+            documents.iter().map(|each| Ok(serde_json::to_string_pretty(each)? + "\n")).collect()
+        }
+        Some(Format::Yaml) => {
+            documents.iter().map(|each| Ok(serde_saphyr::to_string(each)? + separator)).collect()
+        }
+        Some(Format::JsonPath(template)) => {
+            documents.iter().map(|each| json_path::render(template, each)).collect()
+        }
+        Some(Format::Name) => Ok(items.iter().map(|item| format!("{}\n", item.name)).collect()),
+        Some(Format::Wide) | None => {
+            let same_kind = items.chunk_by(|one, other| one.json["kind"] == other.json["kind"]);
+            Ok(same_kind
+                .map(|items| table(items, headers, args.watch))
+                .collect::<Vec<_>>()
+                .join("\n"))
+        }
+    };
+    let text = text?;
+    output::print(|out| out.write_all(text.as_bytes()))
+}
+
+fn table(items: &[Item], headers: bool, more_may_come: bool) -> String {
+    let has_message = more_may_come
+        || items
+            .iter()
+            .any(|item| item.row.iter().any(|(name, cell)| *name == MESSAGE && !cell.is_empty()));
+    let shown = |item: &Item| {
+        item.row.clone().into_iter().filter(|(name, _)| *name != MESSAGE || has_message)
+    };
+    let header = items
+        .first()
+        .filter(|_| headers)
+        .map(|item| shown(item).map(|(name, _)| name.to_owned()).collect());
+    let cell = |(name, text): (&str, String)| match text.lines().next() {
+        None if name != MESSAGE => "<none>".to_owned(),
+        line => line.unwrap_or_default().to_owned(),
+    };
+    output::table(
+        header
+            .into_iter()
+            .chain(items.iter().map(|item| shown(item).map(cell).collect()))
+            .collect(),
+    )
+}

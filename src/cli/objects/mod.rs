@@ -1,0 +1,54 @@
+//! The commands that talk to `serve`. Their names and flags follow kubectl's.
+
+mod apply;
+mod columns;
+mod container;
+mod describe;
+mod get;
+mod json_path;
+mod node;
+mod select;
+mod wait;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::node::api::Client;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Create or change objects on the node of serve
+    Apply(apply::ApplyArgs),
+    /// List objects
+    Get(get::Args),
+    /// Show an object's state, volumes and events
+    Describe(describe::Args),
+    /// Print a container's output
+    Logs(container::LogsArgs),
+    /// Run a command in a container
+    Exec(container::ExecArgs),
+    /// Wait until objects meet a condition
+    Wait(wait::Args),
+    /// Delete objects, and wait until they are gone
+    Delete(apply::DeleteArgs),
+    /// Change a running kind node
+    #[command(subcommand)]
+    Node(node::Command),
+}
+
+pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
+    let client = &Client::new(root);
+    match command {
+        Command::Apply(args) => apply::apply(client, args),
+        Command::Get(args) => get::run(client, args),
+        Command::Describe(args) => describe::run(client, args),
+        Command::Logs(args) => container::logs(client, args),
+        Command::Exec(args) => container::exec(client, args),
+        Command::Wait(args) => wait::run(client, args),
+        Command::Delete(args) => apply::delete(client, args),
+        Command::Node(command) => node::run(client, command),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,141 @@
+//! `mountlet node mount`, and the nodes as `get` and `describe` show them.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+
+use super::get::Item;
+use crate::cli::output;
+use crate::linux::path;
+use crate::manifest::Propagation;
+use crate::manifest::kind_config::{ExtraMount, KindNode};
+use crate::node::api::{Client, Request};
+
+const EXAMPLES: &str = "\
+The change lasts until the kind config itself changes. A container that mounts the path itself keeps
+what it has; one with a HostToContainer mount of a folder above it follows the change.
+
+Examples:
+  mountlet node mount add kind-worker /srv/data /data --propagation HostToContainer
+  mountlet node mount rm kind-worker /data";
+
+#[derive(clap::Subcommand)]
+#[command(after_help = EXAMPLES)]
+pub enum Command {
+    /// Add and remove extra mounts
+    #[command(subcommand, after_help = EXAMPLES)]
+    Mount(MountCommand),
+}
+
+#[derive(clap::Subcommand)]
+pub enum MountCommand {
+    /// Mount a file or folder of the host into a node
+    #[command(after_help = EXAMPLES)]
+    Add {
+        node: String,
+        host_path: PathBuf,
+        container_path: PathBuf,
+
+        #[arg(long)]
+        read_only: bool,
+
+        #[arg(long)]
+        selinux_relabel: bool,
+
+        /// None, HostToContainer or Bidirectional
+        #[arg(long, value_name = "MODE", default_value_t)]
+        propagation: Propagation,
+    },
+    /// Unmount an extra mount. Nothing in it is deleted
+    #[command(after_help = EXAMPLES)]
+    Rm { node: String, container_path: PathBuf },
+}
+
+pub fn run(client: &Client, Command::Mount(command): Command) -> Result<()> {
+    let (request, done) = match command {
+        MountCommand::Add {
+            node,
+            host_path,
+            container_path,
+            read_only,
+            selinux_relabel,
+            propagation,
+        } => {
+            let (host_path, container_path) =
+                (std::path::absolute(host_path)?, in_node(container_path)?);
+            let done = format!("node/{node}: {} mounted", container_path.display());
+            let mount =
+                ExtraMount { host_path, container_path, read_only, selinux_relabel, propagation };
+            (Request::AddMount { node, mount }, done)
+        }
+        MountCommand::Rm { node, container_path } => {
+            let done = format!("node/{node}: {} unmounted", container_path.display());
+            (Request::RemoveMount { node, container_path: in_node(container_path)? }, done)
+        }
+    };
+    client.call::<()>(&request)?;
+    output::print(|out| writeln!(out, "{done}"))
+}
+
+fn in_node(container_path: PathBuf) -> Result<PathBuf> {
+    ensure!(
+        container_path.is_absolute(),
+        "{} is a path in the node, so it has to start with /",
+        container_path.display()
+    );
+    Ok(path::clean(container_path))
+}
+
+/// If the words of a `get` ask for nodes: their names, or none for all.
+pub fn named_in(words: &[String]) -> Option<Vec<&str>> {
+    let mut parts = words.iter().flat_map(|word| word.split('/'));
+    let is_type = |word: &&str| ["no", "node", "nodes"].contains(word);
+    parts.next().filter(is_type).map(|_| parts.filter(|word| !is_type(word)).collect())
+}
+
+pub fn items(client: &Client, names: &[&str], wide: bool) -> Result<Vec<Item>> {
+    let mut nodes = client.nodes()?;
+    if let Some(missing) = names.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
+        bail!("node/{missing} not found");
+    }
+    nodes.retain(|node| names.is_empty() || names.contains(&node.name.as_str()));
+    Ok(nodes.into_iter().map(|node| item(node, wide)).collect())
+}
+
+fn item(node: KindNode, wide: bool) -> Item {
+    let role = if node.worker { "" } else { "control-plane" };
+    let mut row =
+        vec![("NAME", node.name.clone()), ("STATUS", "Ready".into()), ("ROLES", role.into())];
+    let mount = |each: &ExtraMount| {
+        let read_only = if each.read_only { "ro," } else { "" };
+        format!(
+            "{}:{}:{read_only}{}",
+            each.host_path.display(),
+            each.container_path.display(),
+            each.propagation
+        )
+    };
+    if wide {
+        row.push((
+            "EXTRA MOUNTS",
+            node.extra_mounts.iter().map(mount).collect::<Vec<_>>().join(" "),
+        ));
+        row.push((
+            "LABELS",
+            node.labels
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect::<Vec<_>>()
+                .join(","),
+        ));
+    }
+    let json = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": node.name, "labels": node.labels},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    Item { name: format!("node/{}", node.name), json, row }
+}

@@ -1,0 +1,62 @@
+//! What has happened to each object lately, for `describe`.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
+
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::manifest::Key;
+use crate::report;
+
+const KEPT_FOR_EACH_OBJECT: usize = 32;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: String,
+    pub message: String,
+    pub count: u32,
+    /// Seconds since 1970.
+    pub last_seen: i64,
+}
+
+#[derive(Default)]
+pub struct Events(Mutex<HashMap<Key, VecDeque<Event>>>);
+
+impl Events {
+    pub fn normal(&self, key: &Key, reason: &str, message: impl Display) {
+        self.record(key, false, reason, format!("{message:#}"));
+    }
+
+    /// Also tells the user, the first time.
+    pub fn warn(&self, key: &Key, reason: &str, message: impl Display) {
+        if self.record(key, true, reason, format!("{message:#}")) {
+            report::warning(format_args!("{key}: {message:#}"));
+        }
+    }
+
+    /// Returns whether it is new.
+    pub fn record(&self, key: &Key, warning: bool, reason: &str, message: String) -> bool {
+        let mut all = self.0.lock();
+        let events = all.entry(key.clone()).or_default();
+        let same =
+            events.iter().position(|event| event.reason == reason && event.message == message);
+        let count = same.and_then(|index| events.remove(index)).map_or(1, |event| event.count + 1);
+        if events.len() == KEPT_FOR_EACH_OBJECT {
+            events.pop_front();
+        }
+        let (reason, last_seen) = (reason.to_owned(), Timestamp::now().as_second());
+        events.push_back(Event { warning, reason, message, count, last_seen });
+        count == 1
+    }
+
+    pub fn of(&self, key: &Key) -> Vec<Event> {
+        self.0.lock().get(key).into_iter().flatten().cloned().collect()
+    }
+
+    pub fn forget(&self, key: &Key) {
+        self.0.lock().remove(key);
+    }
+}

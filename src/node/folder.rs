@@ -1,0 +1,169 @@
+//! An engine's folder under the state folder: its lock and its mounts. See `docs/state.md`.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::mount::MountFlags;
+
+use crate::linux::{mount, remove};
+use crate::manifest::Kind;
+use crate::state::{self, Keep, Root};
+use crate::store;
+
+/// How long a node's state lasts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    /// Until its run ends.
+    ThrowAway(String),
+    /// Claims and drivers' state stay for the next run of this name.
+    Named(String),
+    /// `serve`.
+    Lasting,
+}
+
+impl Tenure {
+    pub fn throw_away() -> Self {
+        Self::ThrowAway(format!("{:08x}", uuid::Uuid::new_v4().as_fields().0))
+    }
+
+    /// Those that have a folder.
+    pub fn all(root: &Root) -> Result<Vec<Self>> {
+        let parse = |folder: PathBuf| match folder.file_name()?.to_str()? {
+            "serve" => Some(Self::Lasting),
+            name => match name.split_once('-')? {
+                ("run", id) => Some(Self::ThrowAway(id.to_owned())),
+                ("named", name) => Some(Self::Named(name.to_owned())),
+                _ => None,
+            },
+        };
+        Ok(state::list(&root.path().join("nodes"))?.into_iter().filter_map(parse).collect())
+    }
+
+    pub fn dir(&self, root: &Root) -> PathBuf {
+        root.path().join("nodes").join(match self {
+            Self::ThrowAway(id) => format!("run-{id}"),
+            Self::Named(name) => format!("named-{name}"),
+            Self::Lasting => "serve".to_owned(),
+        })
+    }
+}
+
+/// Is locked for as long as this value exists.
+pub struct Folder {
+    pub tenure: Tenure,
+    pub dir: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    /// Creates the folder if it is new. `None` if another process has it.
+    pub fn lock(root: &Root, tenure: &Tenure) -> Result<Option<Self>> {
+        let dir = tenure.dir(root);
+        loop {
+            state::create_private_dir(&dir)?;
+            let lock = match File::open(&dir) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+                lock => lock.with_context(|| format!("cannot open {}", dir.display()))?,
+            };
+            match lock.try_lock() {
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).with_context(|| format!("cannot lock {}", dir.display()));
+                }
+            }
+            // Its last holder may have removed it meanwhile.
+            if fs::metadata(&dir)
+                .is_ok_and(|now| lock.metadata().is_ok_and(|held| held.ino() == now.ino()))
+            {
+                return Ok(Some(Self { tenure: tenure.clone(), dir, _lock: lock }));
+            }
+        }
+    }
+
+    pub fn keep(&self) -> Keep {
+        if self.tenure == Tenure::Lasting { Keep::Reboot } else { Keep::Crash }
+    }
+
+    /// Holds every mount of the engine, so that one detach removes them all.
+    fn live(&self) -> PathBuf {
+        self.dir.join("live")
+    }
+
+    /// A tmpfs, for what must not reach the disk or outlive a reboot.
+    pub fn memory(&self) -> PathBuf {
+        self.live().join("memory")
+    }
+
+    pub fn node(&self, name: &str) -> PathBuf {
+        self.nodes().join(name)
+    }
+
+    pub fn nodes(&self) -> PathBuf {
+        self.live().join("nodes")
+    }
+
+    /// Holds a folder for each pod, and in that one for each start of a container.
+    pub fn pods(&self) -> PathBuf {
+        self.dir.join("pods")
+    }
+
+    pub fn settings(&self) -> PathBuf {
+        if self.tenure == Tenure::Lasting { self.dir.clone() } else { self.memory() }
+            .join("settings.json")
+    }
+
+    pub fn objects(&self) -> store::Folders {
+        let on_disk: fn(Kind) -> bool = match self.tenure {
+            Tenure::Lasting => |_| true,
+            _ => |kind| matches!(kind, Kind::PersistentVolume | Kind::PersistentVolumeClaim),
+        };
+        store::Folders {
+            disk: self.dir.join("objects"),
+            memory: self.memory().join("objects"),
+            on_disk,
+        }
+    }
+
+    /// An id of the present set of mounts, if [`Self::mount`] has finished since the last reboot.
+    pub fn boot(&self) -> Option<String> {
+        fs::read_to_string(self.memory().join("boot")).ok().filter(|id| !id.is_empty())
+    }
+
+    /// Gives each node a shared mount of its own, and returns the new [`Self::boot`].
+    pub fn mount<'a>(&self, nodes: impl Iterator<Item = &'a str>) -> Result<String> {
+        let live = self.live();
+        self.unmount()?;
+        state::create_private_dir(&self.memory())?;
+        mount::bind(&live, &live)
+            .context("mountlet cannot mount here; inside a container it needs --privileged")?;
+        // A self-bind that stayed a peer of its parent would double every mount below it.
+        mount::set_propagation(&live, mount::PRIVATE)?;
+        mount::new("tmpfs", &self.memory(), MountFlags::NOSUID, b"mode=700")?;
+        for node in nodes.map(|name| self.node(name)) {
+            create_public_dir(&node)?;
+            mount::bind(&node, &node)?;
+            mount::set_propagation(&node, mount::SHARED)?;
+        }
+        // A recursive bind of the host's tree now leaves all this out, so no pod pins another's volumes.
+        mount::set_propagation(&live, mount::UNBINDABLE)?;
+        let boot = uuid::Uuid::new_v4().to_string();
+        fs::write(self.memory().join("boot"), &boot)?;
+        Ok(boot)
+    }
+
+    pub fn unmount(&self) -> Result<()> {
+        mount::detach_all(&self.live())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.unmount()?;
+        remove::tree(&self.dir)
+    }
+}
+
+pub fn create_public_dir(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))
+}

@@ -1,0 +1,177 @@
+//! An engine's bridge, its subnet, and the firewall rules that let its pods out.
+
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::linux::{self, interface};
+use crate::report;
+use crate::state::{self, Keep};
+
+/// Subnets are cut from 10.208.0.0/12.
+const POOL: Ipv4Addr = Ipv4Addr::new(10, 208, 0, 0);
+const PREFIX_LENGTH: u32 = 20;
+const SUBNETS: u32 = 256;
+
+/// The chains that the portmap plugin makes and never removes, with the chains that jump to them.
+const PORTMAP_CHAINS: [(&str, &[&str]); 3] = [
+    ("CNI-HOSTPORT-DNAT", &["PREROUTING", "OUTPUT"]),
+    ("CNI-HOSTPORT-MASQ", &["POSTROUTING"]),
+    ("CNI-HOSTPORT-SETMARK", &[]),
+];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Bridge {
+    pub name: String,
+    pub gateway: Ipv4Addr,
+}
+
+impl Bridge {
+    pub fn subnet(&self) -> String {
+        format!("{}/{PREFIX_LENGTH}", self.gateway & netmask())
+    }
+
+    /// The bridge that `record` names, if it is still there; else a new one.
+    pub fn ensure(record: &Path) -> Result<Self> {
+        let _one_at_a_time = lock_network()?;
+        if let Some(bridge) = read(record) {
+            if interface::routes()?.iter().any(|route| route.interface == bridge.name) {
+                bridge.add_rules();
+                return Ok(bridge);
+            }
+            bridge.take_down()?;
+        }
+        let name = format!("mountlet{:06x}", uuid::Uuid::new_v4().as_fields().0 >> 8);
+        let bridge = Self { name, gateway: free_gateway(&interface::routes()?)? };
+        state::write_json(record, &bridge, Keep::Crash)?;
+        interface::add_bridge(&bridge.name, bridge.gateway, netmask())?;
+        bridge.add_rules();
+        Ok(bridge)
+    }
+
+    pub fn remove(record: &Path) -> Result<()> {
+        let Some(bridge) = read(record) else { return Ok(()) };
+        let _one_at_a_time = lock_network()?;
+        bridge.take_down()?;
+        if !interface::routes()?.iter().any(|route| route.interface.starts_with("mountlet")) {
+            remove_unused_portmap_chains();
+        }
+        Ok(fs::remove_file(record)?)
+    }
+
+    fn take_down(&self) -> Result<()> {
+        for (table, rule) in self.rules() {
+            let _ = iptables(&format!("-t {table} -D {rule}"));
+        }
+        interface::remove_bridge(&self.name)
+    }
+
+    /// Forwarding needs its own rules where Docker has set the policy to DROP.
+    fn rules(&self) -> [(&str, String); 3] {
+        let (name, subnet) = (&self.name, self.subnet());
+        [
+            ("nat", format!("POSTROUTING -s {subnet} ! -d {subnet} ! -o {name} -j MASQUERADE")),
+            ("filter", format!("FORWARD -i {name} -j ACCEPT")),
+            (
+                "filter",
+                format!(
+                    "FORWARD -o {name} -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT"
+                ),
+            ),
+        ]
+    }
+
+    fn add_rules(&self) {
+        let add = |(table, rule): (&str, String)| {
+            iptables(&format!("-t {table} -C {rule}"))
+                .or_else(|_| iptables(&format!("-t {table} -A {rule}")))
+                .map(drop)
+        };
+        if let Err(error) = self.rules().into_iter().try_for_each(add) {
+            report::notice(format_args!(
+                "pods can reach each other and this host, but nothing beyond: {error:#}"
+            ));
+        }
+    }
+}
+
+/// A record that a loss of power has torn names a bridge that went with it.
+fn read(record: &Path) -> Option<Bridge> {
+    state::read_json(record).ok().flatten()
+}
+
+fn netmask() -> Ipv4Addr {
+    Ipv4Addr::from_bits(u32::MAX << (32 - PREFIX_LENGTH))
+}
+
+/// Shuts out every other mountlet in this network namespace, whatever its state folder.
+fn lock_network() -> Result<File> {
+    let namespace = File::open("/proc/self/ns/net")?;
+    namespace.lock().context("cannot lock the network namespace")?;
+    Ok(namespace)
+}
+
+fn free_gateway(routes: &[interface::Route]) -> Result<Ipv4Addr> {
+    let subnets = (0..SUBNETS)
+        .map(|index| Ipv4Addr::from_bits(POOL.to_bits() + (index << (32 - PREFIX_LENGTH))));
+    // A route as wide as 10.0.0.0/8 is a way out, and not a network that would be hidden.
+    let overlaps = |subnet: Ipv4Addr, route: &interface::Route| {
+        let common = route.netmask & netmask();
+        route.netmask.to_bits().count_ones() > 12 && subnet & common == route.destination & common
+    };
+    let mut free = subnets.filter(|&subnet| !routes.iter().any(|route| overlaps(subnet, route)));
+    let subnet =
+        free.next().context("all of 10.208.0.0/12 is in use; use --network host or none")?;
+    Ok(Ipv4Addr::from_bits(subnet.to_bits() + 1))
+}
+
+/// Another runtime's plugin makes these chains again when it needs them.
+fn remove_unused_portmap_chains() {
+    if !iptables("-t nat -S CNI-HOSTPORT-DNAT").is_ok_and(|rules| rules.lines().count() == 1) {
+        return;
+    }
+    for (chain, callers) in PORTMAP_CHAINS {
+        for caller in callers {
+            let rules = iptables(&format!("-t nat -S {caller}")).unwrap_or_default();
+            if let Some(number) =
+                rules.lines().position(|rule| rule.ends_with(&format!("-j {chain}")))
+            {
+                let _ = iptables(&format!("-t nat -D {caller} {number}"));
+            }
+        }
+        let _ = iptables(&format!("-t nat -F {chain}"))
+            .and_then(|_| iptables(&format!("-t nat -X {chain}")));
+    }
+}
+
+fn iptables(arguments: &str) -> Result<String> {
+    let program = linux::find_program("iptables".as_ref()).context("iptables is not installed")?;
+    let output =
+        Command::new(program).arg("-w").args(arguments.split(' ')).stdin(Stdio::null()).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subnet_that_the_host_uses_is_skipped() {
+        let route = |destination: &str, netmask: &str| interface::Route {
+            interface: "eth0".into(),
+            destination: destination.parse().unwrap(),
+            netmask: netmask.parse().unwrap(),
+        };
+        let routes = [
+            route("0.0.0.0", "0.0.0.0"),
+            route("10.208.0.0", "255.255.0.0"),
+            route("10.209.3.0", "255.255.255.0"),
+        ];
+        assert_eq!(free_gateway(&routes).unwrap(), Ipv4Addr::new(10, 209, 16, 1));
+    }
+}

@@ -1,0 +1,154 @@
+//! A pod's name, and its `/etc/hosts`, `/etc/hostname` and `/etc/resolv.conf`.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{Pod, PodDNSConfig};
+
+use super::sandbox::Sandbox;
+use crate::container::Isolation;
+use crate::manifest::Resource;
+use crate::volume::spec_of;
+
+/// Their names in the pod's folder, and in `/etc`.
+pub const FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
+
+const STANDARD_HOSTS: [(&str, &str); 6] = [
+    ("127.0.0.1", "localhost"),
+    ("::1", "localhost ip6-localhost ip6-loopback"),
+    ("fe00::0", "ip6-localnet"),
+    ("fe00::0", "ip6-mcastprefix"),
+    ("fe00::1", "ip6-allnodes"),
+    ("fe00::2", "ip6-allrouters"),
+];
+
+fn hostname(pod: &Pod) -> String {
+    let name =
+        spec_of(pod).hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or(pod.name());
+    name.get(..63).unwrap_or(name).trim_end_matches(['-', '.']).to_owned()
+}
+
+fn full_name(pod: &Pod) -> Option<String> {
+    let subdomain = spec_of(pod).subdomain.as_deref().filter(|name| !name.is_empty())?;
+    Some(format!("{}.{subdomain}.{}.svc.cluster.local", hostname(pod), pod.namespace()))
+}
+
+pub fn kernel_hostname(pod: &Pod) -> String {
+    full_name(pod)
+        .filter(|_| spec_of(pod).set_hostname_as_fqdn == Some(true))
+        .unwrap_or_else(|| hostname(pod))
+}
+
+/// The name that the pod's processes get from `uname`.
+pub fn seen_hostname(sandbox: &Sandbox) -> String {
+    let of_host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    sandbox.namespaces.hostname.clone().unwrap_or_else(of_host)
+}
+
+pub fn write_files(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
+    let spec = spec_of(pod);
+    let own_network = sandbox.namespaces.network != Isolation::Host;
+    let inherited = if spec.dns_policy.as_deref() == Some("None") {
+        String::new()
+    } else {
+        host_resolver(own_network)
+    };
+    let contents = [
+        hosts(pod, sandbox),
+        seen_hostname(sandbox) + "\n",
+        resolver(&inherited, spec.dns_config.as_ref()),
+    ];
+    let write = |(name, content)| fs::write(folder.join(name), content);
+    FILES
+        .iter()
+        .zip(contents)
+        .try_for_each(write)
+        .with_context(|| format!("cannot write to {}", folder.display()))
+}
+
+fn hosts(pod: &Pod, sandbox: &Sandbox) -> String {
+    let spec = spec_of(pod);
+    let mut text = if spec.host_network == Some(true) {
+        "# Kubernetes-managed hosts file (host network).\n".to_owned()
+            + &fs::read_to_string("/etc/hosts").unwrap_or_default()
+    } else {
+        let standard: String =
+            STANDARD_HOSTS.map(|(address, names)| format!("{address}\t{names}\n")).concat();
+        let full = full_name(pod).map(|name| name + "\t").unwrap_or_default();
+        format!(
+            "# Kubernetes-managed hosts file.\n{standard}{}\t{full}{}\n",
+            sandbox.ip,
+            hostname(pod)
+        )
+    };
+    if let Some(aliases) = spec.host_aliases.as_ref().filter(|aliases| !aliases.is_empty()) {
+        text += "\n# Entries added by HostAliases.\n";
+        for alias in aliases {
+            text += &format!(
+                "{}\t{}\n",
+                alias.ip,
+                alias.hostnames.clone().unwrap_or_default().join("\t")
+            );
+        }
+    }
+    text
+}
+
+/// A resolver on the host's loopback is out of a pod's reach, so systemd's upstream servers stand in.
+fn host_resolver(own_network: bool) -> String {
+    let text = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let mut servers = text
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.trim().parse::<IpAddr>().ok());
+    if own_network && servers.all(|server| server.is_loopback()) {
+        return fs::read_to_string("/run/systemd/resolve/resolv.conf").unwrap_or(text);
+    }
+    text
+}
+
+fn resolver(inherited: &str, config: Option<&PodDNSConfig>) -> String {
+    let (mut servers, mut searches, mut options) = (Vec::new(), Vec::new(), Vec::new());
+    for line in inherited.lines() {
+        let mut words = line.split_whitespace().map(String::from);
+        match words.next().as_deref() {
+            Some("nameserver") => servers.extend(words.next()),
+            Some("search") => searches = words.filter(|domain| domain != ".").collect(),
+            Some("options") => options.extend(words),
+            _ => {}
+        }
+    }
+    let config = config.cloned().unwrap_or_default();
+    for (list, more) in [(&mut servers, config.nameservers), (&mut searches, config.searches)] {
+        let new: Vec<_> = more.into_iter().flatten().filter(|each| !list.contains(each)).collect();
+        list.extend(new);
+    }
+    for option in config.options.into_iter().flatten() {
+        let name = option.name.unwrap_or_default();
+        options.retain(|each| each.split(':').next() != Some(&name));
+        options.push(option.value.map_or(name.clone(), |value| format!("{name}:{value}")));
+    }
+    let line = |keyword: &str, words: &[String]| {
+        if words.is_empty() { String::new() } else { format!("{keyword} {}\n", words.join(" ")) }
+    };
+    let servers: String = servers.chunks(1).map(|server| line("nameserver", server)).collect();
+    line("search", &searches) + &servers + &line("options", &options)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn dns_config_joins_the_hosts_settings() {
+        let host = "# note\nnameserver 10.0.0.2\nsearch a.example\noptions ndots:1 edns0\n";
+        let config = json!({"nameservers": ["10.0.0.2", "10.0.0.3"], "options": [{"name": "ndots", "value": "2"}]});
+        assert_eq!(
+            resolver(host, Some(&from_value(config).unwrap())),
+            "search a.example\nnameserver 10.0.0.2\nnameserver 10.0.0.3\noptions edns0 ndots:2\n"
+        );
+    }
+}

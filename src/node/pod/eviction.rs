@@ -1,0 +1,122 @@
+//! The limits that end a whole pod: its deadline, and its use of the disk.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as api;
+
+use super::{Failure, Worker};
+use crate::linux::walk;
+use crate::manifest::Quantity;
+use crate::node::control::remaining;
+use crate::volume::{containers, spec_of};
+
+/// The kernel announces no growth of a tree, so it is measured: often at first, then as often as
+/// the kubelet does.
+const FIRST_LOOK: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+struct DiskLimit {
+    what: String,
+    trees: Vec<PathBuf>,
+    bytes: i64,
+}
+
+impl Worker {
+    pub(super) async fn enforce_limits(&self) -> Failure {
+        tokio::select! {
+            failure = self.pass_deadline() => failure,
+            failure = self.outgrow_disk() => failure,
+        }
+    }
+
+    async fn pass_deadline(&self) -> Failure {
+        let mut desired = self.desired.subscribe();
+        loop {
+            let Some(seconds) = spec_of(&self.pod()).active_deadline_seconds else {
+                let _ = desired.changed().await;
+                continue;
+            };
+            let left = remaining(
+                &self.state.borrow().start_time,
+                Duration::from_secs(seconds.unsigned_abs()),
+            );
+            if tokio::time::timeout(left, desired.changed()).await.is_err() {
+                let message = format!("it has passed its activeDeadlineSeconds of {seconds}");
+                return Failure { reason: "DeadlineExceeded", message };
+            }
+        }
+    }
+
+    async fn outgrow_disk(&self) -> Failure {
+        let mut pause = FIRST_LOOK;
+        loop {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            let limits = self.disk_limits();
+            if limits.is_empty() {
+                return pending().await;
+            }
+            let measure = move || {
+                let used = |limit: &DiskLimit| {
+                    limit.trees.iter().filter_map(|tree| walk::disk_usage(tree).ok()).sum::<i64>()
+                };
+                limits.into_iter().find(|limit| used(limit) > limit.bytes)
+            };
+            if let Ok(Some(limit)) = self.work.spawn_blocking(measure).await {
+                let message = format!(
+                    "it was evicted, as it uses more than the {} bytes of {}",
+                    limit.bytes, limit.what
+                );
+                return Failure { reason: "Evicted", message };
+            }
+        }
+    }
+
+    fn disk_limits(&self) -> Vec<DiskLimit> {
+        let (pod, mut limits) = (self.pod(), Vec::new());
+        let mut everything = Vec::new();
+        for volume in spec_of(&pod).volumes.iter().flatten() {
+            let Some(source) = volume
+                .empty_dir
+                .as_ref()
+                .filter(|source| source.medium.as_deref() != Some("Memory"))
+            else {
+                continue;
+            };
+            let ready = self.host.get().zip(self.volume(&volume.name));
+            let trees = Vec::from_iter(ready.map(|(host, ready)| host.files.locate(&ready.path)));
+            everything.extend(trees.clone());
+            let what = format!("the sizeLimit of volume {}", volume.name);
+            limits.extend(source.size_limit.as_ref().map(|size| DiskLimit {
+                what,
+                trees,
+                bytes: Quantity::of(size).value(),
+            }));
+        }
+        let mut total = 0i64;
+        for spec in containers(spec_of(&pod)) {
+            let running = storage_limit(spec).and_then(|_| self.running(&spec.name));
+            let trees = Vec::from_iter(running.map(|container| container.writable_layer()));
+            everything.extend(trees.clone());
+            let what = format!("limits.ephemeral-storage of container {}", spec.name);
+            limits.extend(storage_limit(spec).map(|bytes| DiskLimit { what, trees, bytes }));
+            total = total.saturating_add(storage_limit(spec).unwrap_or(0));
+        }
+        limits.push(DiskLimit {
+            what: "its containers' limits.ephemeral-storage".into(),
+            trees: everything,
+            bytes: total,
+        });
+        limits.retain(|limit| limit.bytes > 0);
+        limits
+    }
+}
+
+fn storage_limit(container: &api::Container) -> Option<i64> {
+    Some(
+        Quantity::of(container.resources.as_ref()?.limits.as_ref()?.get("ephemeral-storage")?)
+            .value(),
+    )
+}

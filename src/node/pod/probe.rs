@@ -1,0 +1,127 @@
+//! A running container's postStart hook and probes.
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use k8s_openapi::api::core::v1::{self as api, Probe};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::Worker;
+use super::status::Role;
+use crate::container::Container;
+
+/// Counts a probe's results in a row.
+struct Prober<'a> {
+    kind: &'static str,
+    probe: &'a Probe,
+    next: Instant,
+    streak: (bool, i32),
+}
+
+fn seconds(value: Option<i32>, default: i32) -> Duration {
+    Duration::from_secs(value.filter(|&value| value > 0).unwrap_or(default).unsigned_abs().into())
+}
+
+impl<'a> Prober<'a> {
+    fn new(kind: &'static str, probe: &'a Probe, started: Instant) -> Self {
+        Self {
+            kind,
+            probe,
+            next: started + seconds(probe.initial_delay_seconds, 0),
+            streak: (false, 0),
+        }
+    }
+
+    /// Probes until the successes or the failures in a row reach their threshold.
+    async fn verdict(
+        &mut self,
+        worker: &Worker,
+        spec: &api::Container,
+        container: &Container,
+    ) -> Result<()> {
+        loop {
+            sleep_until(self.next).await;
+            self.next = Instant::now() + seconds(self.probe.period_seconds, 10);
+            let limit = seconds(self.probe.timeout_seconds, 1);
+            let result = timeout(limit, worker.run_probe(spec, container, self.probe)).await;
+            let result =
+                result.unwrap_or_else(|_| Err(anyhow!("no answer within {} s", limit.as_secs())));
+            let result = result.map_err(|error| {
+                error.context(format!("container {}: {} probe failed", spec.name, self.kind))
+            });
+            if let Err(error) = &result {
+                worker.engine.events.record(&worker.key, true, "Unhealthy", format!("{error:#}"));
+            }
+            let passed = result.is_ok();
+            self.streak =
+                (passed, if self.streak.0 == passed { self.streak.1.saturating_add(1) } else { 1 });
+            let threshold = if passed {
+                self.probe.success_threshold.unwrap_or(1)
+            } else {
+                self.probe.failure_threshold.unwrap_or(3)
+            };
+            if self.streak.1 >= threshold {
+                return result;
+            }
+        }
+    }
+}
+
+impl Worker {
+    /// Returns only if the container has to be killed, with the grace period of the probe that says so.
+    pub(super) async fn check_health(&self, index: usize, container: &Container) -> Option<i64> {
+        let (spec, started) = (self.container_spec(index), Instant::now());
+        let condemn = |error: anyhow::Error, probe: Option<&Probe>| {
+            self.engine.events.warn(&self.key, "Killing", format_args!("{error:#}; stopping it"));
+            probe.and_then(|probe| probe.termination_grace_period_seconds)
+        };
+        // A container that is adopted later does not go through these two again.
+        let has_started = container.bundle.join("has-started");
+        if !has_started.exists() {
+            if let Some(hook) =
+                spec.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref())
+                && let Err(error) = self.run_hook(&spec, container, hook).await
+            {
+                return condemn(
+                    error.context(format!("container {}: postStart failed", spec.name)),
+                    None,
+                );
+            }
+            if let Some(probe) = &spec.startup_probe
+                && let Err(error) =
+                    Prober::new("startup", probe, started).verdict(self, &spec, container).await
+            {
+                return condemn(error, Some(probe));
+            }
+            let _ = std::fs::write(has_started, "");
+        }
+        self.change(index, |each| {
+            each.cleared |= each.role == Role::Sidecar;
+            (each.status.started, each.status.ready) =
+                (Some(true), each.role != Role::Init && spec.readiness_probe.is_none());
+        });
+
+        let readiness = async {
+            let Some(probe) = &spec.readiness_probe else { return pending().await };
+            let mut prober = Prober::new("readiness", probe, started);
+            loop {
+                let ready = prober.verdict(self, &spec, container).await.is_ok();
+                self.change(index, |each| each.status.ready = ready);
+            }
+        };
+        let liveness = async {
+            let Some(probe) = &spec.liveness_probe else { return pending().await };
+            let mut prober = Prober::new("liveness", probe, started);
+            loop {
+                if let Err(error) = prober.verdict(self, &spec, container).await {
+                    return condemn(error, Some(probe));
+                }
+            }
+        };
+        tokio::select! {
+            never = readiness => never,
+            grace = liveness => grace,
+        }
+    }
+}

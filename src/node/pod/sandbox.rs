@@ -1,0 +1,146 @@
+//! What a pod's containers share: namespaces, `/dev/shm`, and the files in `/etc` that name things.
+//!
+//! The namespaces are held by mounts, so there is no pause container. Only a shared PID namespace
+//! needs a process.
+
+use std::io::Read;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::PodSpec;
+use rustix::mount::MountFlags;
+use serde::{Deserialize, Serialize};
+
+use super::{Worker, dns};
+use crate::container::{Isolation, Namespaces};
+use crate::linux::namespace::{self, Namespace};
+use crate::linux::{interface, mount, remove, socket};
+use crate::state::{self, Keep};
+use crate::volume::spec_of;
+
+const FOLDER: &str = "sandbox";
+const PAUSE_SOCKET: &str = "pause.sock";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// Tells the containers of this sandbox from those of one before a reboot.
+    pub id: String,
+    pub namespaces: Namespaces,
+    pub shm: PathBuf,
+    pub ip: Ipv4Addr,
+    pub host_ip: Ipv4Addr,
+}
+
+impl Worker {
+    pub(super) fn network_pin(&self) -> PathBuf {
+        self.memory().join(FOLDER).join("net")
+    }
+
+    pub(super) async fn set_up_sandbox(self: &Arc<Self>) -> Result<Sandbox> {
+        let record = self.memory().join(FOLDER).join("ready.json");
+        if let Some(sandbox) = state::read_json(&record)? {
+            return Ok(sandbox);
+        }
+        let (network, pod) = (&self.engine.network, self.pod());
+        network.disconnect(&self.dir(), &self.network_pin()).await?;
+        let mut sandbox = self.blocking(Self::make_sandbox).await?;
+        if sandbox.namespaces.network != Isolation::Host {
+            let connected = network.connect(&self.dir(), &self.network_pin(), &pod).await?;
+            (sandbox.ip, sandbox.host_ip) =
+                connected.unwrap_or((Ipv4Addr::LOCALHOST, sandbox.host_ip));
+        }
+        dns::write_files(&self.dir(), &pod, &sandbox)?;
+        state::write_json(&record, &sandbox, Keep::Crash)?;
+        Ok(sandbox)
+    }
+
+    fn make_sandbox(&self) -> Result<Sandbox> {
+        let (pod, folder) = (self.pod(), self.memory().join(FOLDER));
+        let spec = spec_of(&pod);
+        remove_folder(&folder)?;
+        state::create_private_dir(&folder)?;
+        let shared_unless = |host: bool, name| {
+            if host { Isolation::Host } else { Isolation::Shared(folder.join(name)) }
+        };
+        let namespaces = Namespaces {
+            network: shared_unless(
+                spec.host_network == Some(true) || self.engine.network.is_hosts(),
+                "net",
+            ),
+            ipc: shared_unless(spec.host_ipc == Some(true), "ipc"),
+            pid: pid_isolation(spec, &folder),
+            hostname: (spec.host_network != Some(true)).then(|| dns::kernel_hostname(&pod)),
+        };
+        let runtime = tokio::runtime::Handle::current();
+        namespace::on_own_thread(|| {
+            if let Isolation::Shared(pin) = &namespaces.network {
+                Namespace::Network.unshare()?;
+                Namespace::Network.pin(pin)?;
+                interface::set_up("lo")?;
+            }
+            if let Isolation::Shared(pin) = &namespaces.ipc {
+                Namespace::Ipc.unshare()?;
+                Namespace::Ipc.pin(pin)?;
+            }
+            if let Isolation::Shared(pin) = &namespaces.pid {
+                let _in_runtime = runtime.enter();
+                Namespace::Pid.unshare()?;
+                start_pause(&self.engine.shim, &folder)?;
+                Namespace::Pid.pin(pin)?;
+            }
+            Ok(())
+        })?;
+
+        let mut shm = PathBuf::from("/dev/shm");
+        if namespaces.ipc != Isolation::Host {
+            shm = folder.join("shm");
+            state::create_private_dir(&shm)?;
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            mount::new("tmpfs", &shm, flags, b"mode=1777,size=65536k")?;
+        }
+        let host_ip = interface::host_address();
+        Ok(Sandbox { id: uuid::Uuid::new_v4().to_string(), namespaces, shm, ip: host_ip, host_ip })
+    }
+}
+
+fn pid_isolation(spec: &PodSpec, folder: &Path) -> Isolation {
+    match (spec.host_pid, spec.share_process_namespace) {
+        (Some(true), _) => Isolation::Host,
+        (_, Some(true)) => Isolation::Shared(folder.join("pid")),
+        _ => Isolation::Own,
+    }
+}
+
+/// The pod's processes can see this one, so it gets no environment, and an empty root.
+fn start_pause(shim: &Path, folder: &Path) -> Result<()> {
+    let (listener, empty) = (socket::listen(&folder.join(PAUSE_SOCKET))?, folder.join("empty"));
+    state::create_private_dir(&empty)?;
+    let mut pause = tokio::process::Command::new(shim)
+        .arg("pause")
+        .env_clear()
+        .current_dir(empty)
+        .stdin(OwnedFd::from(listener))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot start the pod's PID 1")?;
+    tokio::spawn(async move { pause.wait().await });
+    Ok(())
+}
+
+fn remove_folder(folder: &Path) -> Result<()> {
+    if let Ok(mut pause) = socket::connect(&folder.join(PAUSE_SOCKET)) {
+        let _ = pause.read(&mut [0]);
+    }
+    remove::tree(folder)
+}
+
+/// Removes all that a pod has in memory.
+pub fn remove(memory: &Path) -> Result<()> {
+    remove_folder(&memory.join(FOLDER))?;
+    remove::tree(memory)
+}

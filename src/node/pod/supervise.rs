@@ -1,0 +1,321 @@
+//! Keeping one container of a pod running, as its restart policy says.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{
+    self as api, ContainerState, ContainerStateRunning, ContainerStateTerminated,
+};
+
+use super::Worker;
+use super::launch::Origin;
+use super::status::{Role, time};
+use crate::container::{Container, End, Ending, Status};
+use crate::linux::remove;
+use crate::node::control::is_foreground;
+use crate::node::waits::{Backoff, Step};
+use crate::pending::Awaited;
+use crate::report;
+use crate::volume::spec_of;
+
+/// How the Go client says that it found no cluster.
+const SIGNS_OF_NEEDING_THE_API: [&str; 5] = [
+    "KUBERNETES_SERVICE_HOST",
+    "in-cluster configuration",
+    "no configuration has been provided",
+    "/var/run/secrets/kubernetes.io/serviceaccount",
+    "KUBERNETES_MASTER",
+];
+
+impl Worker {
+    pub(super) async fn supervise(self: &Arc<Self>, index: usize) {
+        let name = self.container_name(index);
+        let mut attempt = self.attempts(&name).pop().unwrap_or(0);
+        let mut backoff = Backoff::new();
+        self.recall_previous(index, attempt);
+        loop {
+            let container = self.container(&name, attempt);
+            let mut status = container.started().await;
+            if !status.launched {
+                status = self.start(index, &container).await;
+            }
+            let mut kill_within = None;
+            if status.end.is_none() {
+                self.set_running(index, attempt, &container, &status);
+                let running = container.clone();
+                // What stays is removed when the container ends.
+                let _ = self.blocking(move |_| running.drop_host_mounts()).await;
+                tokio::select! {
+                    _ = container.ended() => {}
+                    grace = self.check_health(index, &container) => kill_within = Some(self.deadline(grace)),
+                    () = self.image_changed(index, &container) => kill_within = Some(self.deadline(None)),
+                }
+            }
+            if let Some(deadline) = kill_within {
+                self.terminate(index, &container, deadline).await;
+            }
+            let Some(end) = self.conclude(index, attempt).await else { continue };
+
+            let is_stale = self.sandbox.get().is_some_and(|sandbox| sandbox.id != status.sandbox);
+            if !self.restarts(index, &end, kill_within.is_some(), is_stale) {
+                return self.change(index, |each| {
+                    (each.done, each.cleared) = (true, each.cleared || end.code == 0);
+                    each.status.ready = each.role == Role::Init && end.code == 0;
+                });
+            }
+            let lasted = status.started.and_then(|started| end.at.duration_since(started).ok());
+            if lasted > Some(2 * Backoff::LONGEST) || is_stale {
+                backoff = Backoff::new();
+            }
+            self.pause_before_restart(index, (&container, attempt), &end, backoff.next()).await;
+            // The start before this one stays, for `logs --previous`.
+            if let Some(old) = attempt.checked_sub(1).map(|old| self.container(&name, old)) {
+                let _ = self.blocking(move |_| remove::tree(&old.dir)).await;
+            }
+            attempt += 1;
+        }
+    }
+
+    async fn start(self: &Arc<Self>, index: usize, container: &Container) -> Status {
+        let mut state = self.state.subscribe();
+        let _ =
+            state.wait_for(|state| state.containers[..index].iter().all(|each| each.cleared)).await;
+        let name = self.container_name(index);
+        let pull = || async {
+            let (spec, volumes) =
+                (self.container_spec(index), self.volumes().context("the pod has no node")?);
+            let image = volumes
+                .image(spec.image.as_deref().unwrap_or_default(), spec.image_pull_policy.as_deref())
+                .await?;
+            Ok((spec, image))
+        };
+        let (spec, image) =
+            self.retry(Step::Image(name.clone()), "its image is being pulled", pull).await;
+        let launch =
+            || self.launch_and_await(index, spec.clone(), container.clone(), image.clone());
+        let status = self.retry(Step::Container(name.clone()), "it is being started", launch).await;
+        self.engine.events.normal(&self.key, "Started", format_args!("started container {name}"));
+        status
+    }
+
+    async fn launch_and_await(
+        self: &Arc<Self>,
+        index: usize,
+        spec: api::Container,
+        container: Container,
+        image: crate::image::Image,
+    ) -> Result<Status> {
+        let (launched, follower) =
+            (container.clone(), self.state.borrow().containers[index].follower.clone());
+        let expected = self.blocking(move |worker| {
+            let expected = worker.launch(&spec, &launched, &image)?;
+            if let Some(output) = worker.engine.output.get().filter(|_| worker.streams_output()) {
+                follower.spawn_blocking(output.follow(&worker.pod(), &spec.name, launched.log()));
+            }
+            Ok(expected)
+        });
+        let expected = expected.await?;
+        let status = container.started().await;
+        if let Some(expected) = expected {
+            // Without this, the ledger goes by what the escaped mount shows.
+            let _ = self.blocking(move |_| expected.happened()).await;
+        }
+        anyhow::ensure!(status.launched, "its monitor ended before it could start the runtime");
+        if matches!(status.end, Some(End { how: Ending::StartError(_), .. })) {
+            // A runtime that can start nothing is mountlet's failure, and not the container's.
+            let scratch = self.memory().join(format!("trial-{index}"));
+            self.blocking(move |worker| worker.engine.runtime.trial(&worker.engine.shim, &scratch))
+                .await?;
+        }
+        Ok(status)
+    }
+
+    fn set_running(&self, index: usize, attempt: u32, container: &Container, status: &Status) {
+        let running = ContainerStateRunning { started_at: status.started.and_then(time) };
+        self.set_state(
+            index,
+            attempt,
+            container,
+            ContainerState { running: Some(running), ..Default::default() },
+        );
+    }
+
+    fn set_state(&self, index: usize, attempt: u32, container: &Container, state: ContainerState) {
+        let origin = Origin::of(container);
+        self.change(index, |each| {
+            let status = &mut each.status;
+            if let Some(origin) = origin {
+                (status.image, status.image_id) = (origin.image, origin.image_id);
+            }
+            status.container_id = Some(format!("mountlet://{}", container.id));
+            (status.restart_count, status.state) = (attempt.cast_signed(), Some(state));
+            (status.ready, status.started) = (false, Some(false));
+        });
+    }
+
+    /// After a restart of mountlet, the end of the start before this one is still of interest.
+    fn recall_previous(&self, index: usize, attempt: u32) {
+        let Some(previous) = attempt
+            .checked_sub(1)
+            .map(|number| self.container(&self.container_name(index), number))
+        else {
+            return;
+        };
+        let state = terminated(&self.container_spec(index), &previous);
+        self.change(index, |each| each.status.last_state = state);
+    }
+
+    /// Waits for a start to end, cleans up after it and records how it ended. `None` if the
+    /// container was never launched.
+    pub(super) async fn conclude(self: &Arc<Self>, index: usize, attempt: u32) -> Option<End> {
+        let container = self.container(&self.container_name(index), attempt);
+        let unrecorded = container.ended().await.end;
+        let (ended, follower) =
+            (container.clone(), self.state.borrow().containers[index].follower.clone());
+        // If this fails, the pod's teardown tries again, and says so.
+        let cleaned = self.blocking(move |worker| worker.clean_up(&ended)).await.is_ok();
+        follower.wait().await;
+        let end = container.status().end.or(unrecorded)?;
+        self.set_state(
+            index,
+            attempt,
+            &container,
+            terminated(&self.container_spec(index), &container).unwrap_or_default(),
+        );
+        self.state.send_modify(|state| {
+            state.containers[index].concluded = Some(attempt).filter(|_| cleaned)
+        });
+        self.report_end(index, &container, &end);
+        Some(end)
+    }
+
+    fn report_end(&self, index: usize, container: &Container, end: &End) {
+        let name = self.container_name(index);
+        let (reason, what) = match &end.how {
+            Ending::Exited => return,
+            Ending::OutOfMemory => {
+                ("OOMKilled", "ran out of memory; raise limits.memory".to_owned())
+            }
+            Ending::StartError(complaint) => {
+                ("StartError", format!("could not be started: {complaint}"))
+            }
+            Ending::Lost if container.status().started.is_none() => return,
+            Ending::Lost => {
+                ("ContainerStatusUnknown", "was lost with its monitor, or in a reboot".to_owned())
+            }
+        };
+        self.engine.events.warn(&self.key, reason, format_args!("container {name} {what}"));
+    }
+
+    fn restarts(&self, index: usize, end: &End, was_killed: bool, is_stale: bool) -> bool {
+        let pod = self.pod();
+        let (role, policy) =
+            (self.state.borrow().containers[index].role, spec_of(&pod).restart_policy.as_deref());
+        match (role, policy) {
+            (Role::Sidecar, _) => true,
+            // What it prepared may have gone with the old sandbox.
+            (Role::Init, _) if is_stale && end.code == 0 => true,
+            (_, Some("Never")) => false,
+            (Role::Init, _) | (_, Some("OnFailure")) => end.code != 0 || was_killed,
+            _ => true,
+        }
+    }
+
+    async fn pause_before_restart(
+        &self,
+        index: usize,
+        (container, attempt): (&Container, u32),
+        end: &End,
+        pause: Duration,
+    ) {
+        let (name, pod) = (self.container_name(index), self.pod());
+        let last_words = container.log().last_words(20, 4096);
+        let needs_api = SIGNS_OF_NEEDING_THE_API.iter().any(|sign| last_words.contains(sign))
+            && !is_foreground(&pod);
+        let (what, awaited) = match &end.how {
+            _ if needs_api => {
+                ("it needs the Kubernetes API, which one machine does not have".to_owned(), None)
+            }
+            Ending::StartError(complaint) if attempt >= 2 => {
+                (format!("it cannot be started: {complaint}"), None)
+            }
+            _ => (
+                format!("it exited with {}, and is being restarted", end.code),
+                Some(Awaited::Progress),
+            ),
+        };
+        let mut message = format!("container {name}: {what}");
+        if !self.streams_output() && end.code != 0 && !last_words.is_empty() {
+            message += &format!("; its last output:\n{}", last_words.trim_end());
+        }
+        if end.code == 0 && is_foreground(&pod) && self.engine.output.get().is_some() {
+            message += "; with restartPolicy: Never, the pod would end";
+        }
+        if self.engine.events.record(
+            &self.key,
+            true,
+            "BackOff",
+            format!("container {name}: {what}"),
+        ) {
+            report::warning(format_args!("{}: {message}", self.key));
+        }
+
+        let show = || self.publish_status();
+        let waiting = self.engine.waits.begin(&self.key, Step::Restart(name), &show);
+        self.state.send_modify(|state| {
+            let status = &mut state.containers[index].status;
+            status.last_state = status.state.take();
+        });
+        waiting.set(&what, awaited, true);
+        tokio::select! {
+            () = tokio::time::sleep(pause.saturating_sub(SystemTime::now().duration_since(end.at).unwrap_or_default())) => {}
+            () = self.image_changed(index, container) => {}
+        }
+    }
+
+    /// The image is the one part of a container that an apply can change.
+    async fn image_changed(&self, index: usize, container: &Container) {
+        let mut desired = self.desired.subscribe();
+        let running = Origin::of(container).map(|origin| origin.image);
+        while running.is_none() || running == self.container_spec(index).image {
+            let _ = desired.changed().await;
+        }
+    }
+}
+
+fn terminated(spec: &api::Container, container: &Container) -> Option<ContainerState> {
+    let status = container.status();
+    let end = status.end?;
+    let mut message = Vec::new();
+    let _ = std::fs::File::open(container.termination_log())
+        .and_then(|file| file.take(4096).read_to_end(&mut message));
+    let mut message = String::from_utf8_lossy(&message).into_owned();
+    if message.is_empty()
+        && end.code != 0
+        && spec.termination_message_policy.as_deref() == Some("FallbackToLogsOnError")
+    {
+        message = container.log().last_words(80, 2048);
+    }
+    let reason = match end.how {
+        Ending::Exited if end.code == 0 => "Completed",
+        Ending::Exited => "Error",
+        Ending::OutOfMemory => "OOMKilled",
+        Ending::Lost => "ContainerStatusUnknown",
+        Ending::StartError(complaint) => {
+            message = complaint;
+            "StartError"
+        }
+    };
+    let terminated = ContainerStateTerminated {
+        container_id: Some(format!("mountlet://{}", container.id)),
+        exit_code: end.code,
+        reason: Some(reason.into()),
+        message: Some(message).filter(|message| !message.is_empty()),
+        started_at: status.started.and_then(time),
+        finished_at: time(end.at),
+        signal: None,
+    };
+    Some(ContainerState { terminated: Some(terminated), ..Default::default() })
+}

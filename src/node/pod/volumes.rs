@@ -1,0 +1,115 @@
+//! Setting a pod's volumes up, and keeping them current while it runs.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use k8s_openapi::api::core::v1 as api;
+
+use super::Worker;
+use crate::manifest::Kind;
+use crate::node::waits::{Backoff, Step};
+use crate::state::{self, Keep};
+use crate::volume::{Volume, Volumes};
+
+impl Worker {
+    pub(super) async fn set_up_volumes(&self) {
+        let Some(volumes) = self.volumes() else { return };
+        // Another hostPath of the pod may lie in a folder that one of these makes.
+        let makes_folder = |volume: &&api::Volume| {
+            volume
+                .host_path
+                .as_ref()
+                .is_some_and(|source| source.type_.as_deref() == Some("DirectoryOrCreate"))
+        };
+        let (first, rest): (Vec<_>, Vec<_>) = volumes.used().partition(makes_folder);
+        for group in [first, rest] {
+            join_all(group.into_iter().map(|volume| self.set_up_volume(volume))).await;
+        }
+    }
+
+    async fn set_up_volume(&self, volume: &api::Volume) {
+        let driver = self.volumes().and_then(|volumes| volumes.driver_of(volume));
+        let doing = driver.map_or("it is being set up".into(), |name| {
+            format!("waiting for the CSI driver {name} to publish it")
+        });
+        let ready = self
+            .retry(Step::Volume(volume.name.clone()), &doing, || self.ready_volume(volume))
+            .await;
+        self.ready_volumes.lock().insert(volume.name.clone(), ready);
+    }
+
+    /// A volume that an earlier process has set up since the last reboot is left as it is.
+    async fn ready_volume(&self, volume: &api::Volume) -> Result<Volume> {
+        let folder = self.memory().join("volumes");
+        let record = folder.join(&volume.name);
+        if let Some(ready) = state::read_json(&record)? {
+            return Ok(ready);
+        }
+        let ready = self.volumes().context("the pod has no node")?.set_up(volume).await?;
+        state::create_private_dir(&folder)?;
+        state::write_json(&record, &ready, Keep::Crash)?;
+        Ok(ready)
+    }
+
+    /// Where a volume is on its node, once it is set up.
+    pub fn volume(&self, name: &str) -> Option<Volume> {
+        self.ready_volumes.lock().get(name).cloned()
+    }
+
+    pub(super) async fn keep_volumes_fresh(&self) -> Infallible {
+        tokio::join!(self.follow_objects(), self.republish());
+        std::future::pending().await
+    }
+
+    async fn follow_objects(&self) {
+        // Under `run`, no object changes.
+        if self.engine.output.get().is_some()
+            || !self.volumes().is_some_and(|volumes| volumes.has_projections())
+        {
+            return;
+        }
+        let mut objects = self.engine.store.watch(&[Kind::ConfigMap, Kind::Secret]);
+        let mut desired = self.desired.subscribe();
+        while let Some(volumes) = self.volumes() {
+            if let Err(error) = volumes.refresh().await {
+                self.engine.events.warn(
+                    &self.key,
+                    "FailedMount",
+                    error.context("a volume keeps its old content"),
+                );
+            }
+            tokio::select! {
+                () = objects.next() => {}
+                _ = desired.changed() => {}
+            }
+        }
+    }
+
+    /// Soon at first, to show a driver's author the effect; later at the kubelet's pace.
+    async fn republish(&self) {
+        let Some(volumes) = self.volumes() else { return };
+        join_all(volumes.used().map(|volume| self.republish_volume(&volumes, volume))).await;
+    }
+
+    async fn republish_volume(&self, volumes: &Volumes, volume: &api::Volume) {
+        if volumes.driver_of(volume).is_none() {
+            return;
+        }
+        let mut changes = self.engine.store.watch(&[Kind::Secret, Kind::CSIDriver]);
+        let mut pause = Duration::from_secs(1);
+        loop {
+            if !volumes.needs_republish(volume) {
+                changes.next().await;
+                continue;
+            }
+            let _ = tokio::time::timeout(pause, changes.next()).await;
+            pause = (pause * 2).min(Backoff::LONGEST);
+            if let Err(error) = volumes.republish(volume).await {
+                let error = error.context(format!("volume {} stays as it is", volume.name));
+                self.engine.events.warn(&self.key, "FailedMount", error);
+            }
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! `mountlet run`: a node that lasts as long as its Pods and Jobs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::control::{self, has_finished, is_foreground, phase};
+use super::doubts::{Doubts, Lost};
+use super::engine::{Engine, Options};
+use super::folder::{Folder, Tenure};
+use super::output::Output;
+use super::shutdown::Shutdown;
+use super::waits::Step;
+use super::{prune, sidecar};
+use crate::linux::signal::Interrupts;
+use crate::manifest::{Key, Kind, Object, Resource};
+use crate::pending::Awaited;
+use crate::report;
+use crate::state::Root;
+use crate::volume::{containers, spec_of};
+
+/// The exit code for a failure that is not a container's, as in Docker.
+pub const OWN_FAILURE: u8 = 125;
+
+/// A wait that is shorter is part of any start, and not worth a word.
+const WORTH_A_NOTICE: Duration = Duration::from_secs(3);
+
+pub struct Run {
+    pub objects: Vec<Object>,
+    pub options: Options,
+    pub name: Option<String>,
+    pub start_timeout: Duration,
+    pub prefix: bool,
+    pub verbose: bool,
+}
+
+/// Returns the exit code. An error is mountlet's own failure.
+pub async fn run(root: &Root, run: Run) -> Result<u8> {
+    prune::finish_killed_runs(root).await?;
+    let mut interrupts = Interrupts::new()?;
+    let tenure = run.name.clone().map_or_else(Tenure::throw_away, Tenure::Named);
+    let folder = loop {
+        match (Folder::lock(root, &tenure)?, &run.name) {
+            (Some(folder), _) => break folder,
+            (None, Some(name)) => {
+                bail!("another run is using the name {name}; wait for it, or choose another")
+            }
+            // Another run has taken the new folder for a dead one, and is about to remove it.
+            (None, None) => tokio::task::yield_now().await,
+        }
+    };
+    let engine = Engine::open(root, folder, &run.options)?;
+    let outcome = tokio::select! {
+        outcome = attend(&engine, &run) => outcome,
+        number = interrupts.next() => Ok(if foreground(&run.objects).next().is_some() { 128 + number } else { 0 }),
+    };
+    if let Err(error) = &outcome {
+        // Said now, since the teardown can take a grace period.
+        report::error(error);
+    }
+
+    let how =
+        Shutdown { keep_claims: run.name.is_some(), grace: None, patience: run.start_timeout };
+    let wound_up = tokio::select! {
+        result = engine.wind_up(how) => result,
+        _ = interrupts.next() => {
+            report::notice("interrupted again: killing the pods");
+            hurry(&engine, how, &mut interrupts).await?
+        }
+    };
+    if run.name.is_some() {
+        prune::remember_drivers(&engine, &run.objects)?;
+    }
+    engine.dismantle().and(wound_up)?;
+    Ok(outcome.unwrap_or(OWN_FAILURE))
+}
+
+/// The outer error leaves the node for `prune`.
+async fn hurry(engine: &Engine, how: Shutdown, interrupts: &mut Interrupts) -> Result<Result<()>> {
+    for pod in engine.store.list::<Pod>().iter().filter(|pod| control::is_deleting(&***pod)) {
+        engine.delete(&pod.key(), Some(0))?;
+    }
+    tokio::select! {
+        result = engine.wind_up(Shutdown { grace: Some(0), patience: Duration::from_secs(5), ..how }) => Ok(result),
+        _ = interrupts.next() => bail!("the teardown was interrupted; `mountlet prune` finishes it"),
+    }
+}
+
+fn foreground(objects: &[Object]) -> impl Iterator<Item = &Object> {
+    objects.iter().filter(|object| matches!(object, Object::Pod(_) | Object::Job(_)))
+}
+
+async fn attend(engine: &Arc<Engine>, run: &Run) -> Result<u8> {
+    let reader_gone = CancellationToken::new();
+    let prefix = run.prefix && count_containers(&run.objects) > 1;
+    let _ = engine.output.set(Output {
+        prefix,
+        verbose: run.verbose,
+        reader_gone: reader_gone.clone(),
+    });
+    announce(run);
+    for object in &run.objects {
+        engine.apply(object.clone()).with_context(|| object.key().to_string())?;
+    }
+    engine.start().await?;
+
+    let mut unfinished: Vec<Key> = foreground(&run.objects).map(Object::key).collect();
+    let (ends_by_itself, mut code) = (!unfinished.is_empty(), 0);
+    let mut changes = engine
+        .store
+        .watch(&[Kind::Pod, Kind::Job])
+        .and(&engine.waits.changed)
+        .and(&engine.drivers.changed);
+    let mut doubts = Doubts::default();
+    loop {
+        unfinished.retain(|key| {
+            let ended = engine.store.object(key).and_then(|object| result_of(&object));
+            code = if code == 0 { ended.unwrap_or(0) } else { code };
+            ended.is_none()
+        });
+        if ends_by_itself && unfinished.is_empty() {
+            return Ok(code);
+        }
+        let due = review_waits(engine, &mut doubts, run.start_timeout, ends_by_itself)?;
+        tokio::select! {
+            () = changes.next_before(due) => {}
+            () = reader_gone.cancelled() => return Ok(128 + libc::SIGPIPE as u8),
+        }
+    }
+}
+
+fn count_containers(objects: &[Object]) -> usize {
+    let count = |object: &Object| {
+        let copies = Job::from_object(object)
+            .and_then(|job| job.spec.as_ref())
+            .map_or(1, |spec| spec.parallelism.max(spec.completions).unwrap_or(1));
+        let started = object
+            .pod_spec()
+            .into_iter()
+            .flat_map(|(spec, _)| containers(spec))
+            .filter(|each| !sidecar::is_skipped(each));
+        started.count().saturating_mul(copies.max(1) as usize)
+    };
+    foreground(objects).map(count).sum()
+}
+
+fn announce(run: &Run) {
+    let makes_claims = |object: &Object| match object {
+        Object::StatefulSet(set) => {
+            set.spec.as_ref().is_some_and(|spec| spec.volume_claim_templates.is_some())
+        }
+        other => other.kind() == Kind::PersistentVolumeClaim,
+    };
+    if run.name.is_none() && run.objects.iter().any(makes_claims) {
+        report::notice(
+            "this run's claims are released at its end, by their reclaim policy; --name NAME keeps them",
+        );
+    }
+    if foreground(&run.objects).next().is_none() {
+        report::notice("there is no Pod or Job, so this runs until it is interrupted");
+    }
+}
+
+/// The exit code of a Pod or Job that has ended. A failure is reported.
+fn result_of(object: &Object) -> Option<u8> {
+    let (code, cause) = match object {
+        Object::Job(job) => control::job_outcome(job)?,
+        Object::Pod(pod) if phase(pod) == "Succeeded" => return Some(0),
+        Object::Pod(pod) if has_finished(pod) => {
+            let failed = control::exit_code(pod);
+            let own = pod
+                .status
+                .as_ref()
+                .and_then(|status| status.reason.as_ref().and(status.message.clone()));
+            let of_container = failed.map(|(name, ended)| {
+                let message = ended
+                    .message
+                    .as_deref()
+                    .filter(|_| ended.reason.as_deref() != Some("StartError"));
+                let message =
+                    message.map(|text| format!(": {}", text.trim_end())).unwrap_or_default();
+                format!("container {name} exited with {}{message}", ended.exit_code)
+            });
+            (
+                failed.map_or(1, |(_, ended)| ended.exit_code),
+                own.or(of_container).unwrap_or_default(),
+            )
+        }
+        _ => return None,
+    };
+    if code != 0 {
+        report::error(format_args!("{} failed: {cause}", object.key()));
+    }
+    Some(u8::try_from(code).unwrap_or(1))
+}
+
+/// Tells the user what pods wait for, and fails if one that the run needs will never start.
+/// Returns when to look again.
+fn review_waits(
+    engine: &Engine,
+    doubts: &mut Doubts,
+    patience: Duration,
+    has_foreground: bool,
+) -> Result<Option<Instant>> {
+    let mut waits = engine.waits.all();
+    waits.retain(|(key, step, _)| key.kind == Kind::Pod && *step != Step::Undo);
+    let mut due = Vec::new();
+    for (key, _, wait) in waits.iter().filter(|(_, step, _)| !matches!(step, Step::Restart(_))) {
+        match wait.since + WORTH_A_NOTICE {
+            _ if wait.awaited == Some(Awaited::Retry) => {
+                doubts.mention(key, &format!("{}; trying again", wait.message), report::warning)
+            }
+            soon if soon > Instant::now() => due.push(soon),
+            _ if engine.has_prospect(key, wait) => {
+                doubts.mention(key, &format!("waiting: {}", wait.message), report::notice)
+            }
+            _ => {}
+        }
+    }
+    let (lost, next) = doubts.judge(engine, waits, patience);
+    let is_needed = |lost: &Lost| {
+        let pod = engine.store.get::<Pod>(&lost.key.namespace, &lost.key.name);
+        !has_foreground || pod.is_some_and(|pod| is_foreground(&pod))
+    };
+    let (needed, others): (Vec<Lost>, Vec<Lost>) = lost.into_iter().partition(is_needed);
+    for Lost { key, wait, .. } in others {
+        doubts.mention(&key, &wait.message, report::warning);
+    }
+    let Some(Lost { key, wait, timed_out }) = needed.into_iter().next() else {
+        return Ok(due.into_iter().chain(next).min());
+    };
+    if timed_out || wait.awaited.is_some_and(|awaited| !matches!(awaited, Awaited::Object)) {
+        show_background_output(engine);
+    }
+    Err(if timed_out {
+        anyhow!(
+            "{key} did not start within the --start-timeout of {}: {}",
+            humantime::format_duration(patience),
+            wait.message
+        )
+    } else {
+        anyhow!("{key} cannot start: {}", wait.message)
+    })
+}
+
+/// A driver's own words are often the best account of why a volume did not come.
+fn show_background_output(engine: &Engine) {
+    if engine.output.get().is_some_and(|output| output.verbose) {
+        return;
+    }
+    for worker in engine.all_workers() {
+        let pod = worker.pod();
+        for container in containers(spec_of(&pod)).filter(|_| !is_foreground(&pod)) {
+            let attempts = worker.attempts(&container.name).into_iter().rev();
+            let mut outputs = attempts.map(|attempt| {
+                worker.container(&container.name, attempt).log().last_words(20, 8192)
+            });
+            if let Some(text) = outputs.find(|text| !text.is_empty()) {
+                report::notice(format_args!(
+                    "the last output of {}/{}:\n{}",
+                    pod.name(),
+                    container.name,
+                    text.trim_end()
+                ));
+            }
+        }
+    }
+}

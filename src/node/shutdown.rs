@@ -1,0 +1,130 @@
+//! Taking everything down, in the order of who needs whom.
+//!
+//! Consumers stop and are unpublished, then their claims are released, and only then do the pods
+//! that provided their volumes stop.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use tokio::time::Instant;
+
+use super::control::{is_deleting, is_foreground};
+use super::doubts::{Doubts, Lost};
+use super::engine::Engine;
+use super::prospects::uses_propagation;
+use super::waits::Step;
+use crate::manifest::{Kind, Propagation, Resource};
+use crate::report;
+use crate::volume::{claim_name, spec_of};
+
+#[derive(Clone, Copy)]
+pub struct Shutdown {
+    /// Whether claims stay, other than those that go with their pod.
+    pub keep_claims: bool,
+    /// A limit on the pods' grace periods.
+    pub grace: Option<i64>,
+    /// How long a driver gets to undo a volume.
+    pub patience: Duration,
+}
+
+impl Engine {
+    /// Deletes every pod and releases the claims. It is an error if something had to be given up.
+    pub(super) async fn wind_up(&self, how: Shutdown) -> Result<()> {
+        self.closing.store(true, Ordering::Relaxed);
+        let mut changes = self
+            .store
+            .watch(&[Kind::Pod, Kind::PersistentVolumeClaim])
+            .and(&self.waits.changed)
+            .and(&self.holds.changed);
+        let mut doubts = Doubts::default();
+        loop {
+            let (pods, claims) =
+                (self.store.list::<Pod>(), self.store.list::<PersistentVolumeClaim>());
+            let mut busy = pods.iter().any(|pod| is_deleting(&**pod));
+            for claim in
+                claims.iter().filter(|claim| !self.waits.abandoned.borrow().contains(&claim.key()))
+            {
+                let mut owners = claim.metadata.owner_references.iter().flatten();
+                if !how.keep_claims
+                    || is_deleting(&**claim)
+                    || owners.any(|owner| owner.kind == "Pod")
+                {
+                    self.delete(&claim.key(), None)?;
+                    busy |= !self.holds.is_claim_held(&claim.key());
+                }
+            }
+            // A claim that is being released may need any driver, but none needs a plain consumer.
+            let stages: Vec<u8> = pods.iter().map(|pod| self.stage(pod, &pods)).collect();
+            let Some(current) = (if busy { Some(0) } else { stages.iter().copied().min() }) else {
+                break;
+            };
+            for (pod, _) in pods.iter().zip(stages).filter(|(_, stage)| *stage <= current) {
+                let own = spec_of(pod).termination_grace_period_seconds;
+                self.delete(&pod.key(), how.grace.filter(|&limit| Some(limit) < own))?;
+            }
+            let due = self.give_up_on_the_hopeless(&mut doubts, how.patience);
+            changes.next_before(due).await;
+        }
+        let abandoned = self.waits.abandoned.borrow().len();
+        ensure!(
+            abandoned == 0,
+            "the teardown is incomplete: a driver may still hold volumes of this node"
+        );
+        Ok(())
+    }
+
+    /// Pods of a lower stage stop first.
+    fn stage(&self, pod: &Pod, all: &[Arc<Pod>]) -> u8 {
+        let provided = self.providers.drivers_of(pod.uid());
+        let is_bidirectional = uses_propagation(pod, Propagation::Bidirectional);
+        let is_controller = self.drivers.is_controller(pod.uid());
+        let may_provide = is_bidirectional || is_controller || !provided.is_empty();
+        let needs_it = |other: &Arc<Pod>| {
+            let Some(volumes) = self.worker(other.uid()).and_then(|worker| worker.volumes()) else {
+                return false;
+            };
+            let serves = |driver: String| {
+                provided.contains(&driver)
+                    || self.drivers.controller_pods(&driver).iter().any(|uid| uid == pod.uid())
+            };
+            volumes.is_served_by(pod.uid())
+                || volumes.used().filter_map(|volume| volumes.driver_of(volume)).any(serves)
+        };
+        let has_provided_volume = spec_of(pod).volumes.iter().flatten().any(|volume| {
+            volume.csi.is_some()
+                || volume.nfs.is_some()
+                || volume.glusterfs.is_some()
+                || claim_name(pod, volume).is_some()
+        });
+        let is_consumer = is_foreground(pod)
+            || has_provided_volume
+            || uses_propagation(pod, Propagation::HostToContainer);
+        match (may_provide, is_consumer) {
+            (false, true) => 0,
+            (true, _) if all.iter().any(|other| other.uid() != pod.uid() && needs_it(other)) => 3,
+            (true, true) => 1,
+            (_, false) => 2,
+        }
+    }
+
+    /// Returns when to look again.
+    fn give_up_on_the_hopeless(&self, doubts: &mut Doubts, patience: Duration) -> Option<Instant> {
+        let mut waits = self.waits.all();
+        waits.retain(|(key, step, _)| {
+            *step == Step::Undo && !self.waits.abandoned.borrow().contains(key)
+        });
+        for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.failed) {
+            doubts.mention(key, &wait.message, report::warning);
+        }
+        let (lost, due) = doubts.judge(self, waits, patience);
+        for Lost { key, wait, .. } in lost {
+            report::error(format_args!("{key}: giving up: {}", wait.message));
+            self.waits.abandoned.send_modify(|keys| keys.extend([key]));
+            self.waits.changed.send_replace(());
+        }
+        due
+    }
+}

@@ -1,0 +1,247 @@
+//! The private file tree of a kind node, and its extra mounts.
+//!
+//! A mount is put together in a private place, gets its own propagation and then `rshared`, as in
+//! kind, and is moved into the tree last. Running pods therefore see it arrive whole.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::mount::MountFlags;
+use serde::{Deserialize, Serialize};
+
+use super::folder::create_public_dir;
+use crate::linux::{self, fd_path, mount, path, remove, walk};
+use crate::manifest::Propagation;
+use crate::manifest::kind_config::ExtraMount;
+use crate::state::{self, Keep};
+use crate::volume::escape::{Escape, Ledger};
+use crate::volume::{self, KUBELET_DIR, NodeFiles};
+
+/// Relabelling one of these would break the host.
+const SYSTEM_FOLDERS: &str = "/ /bin /boot /dev /etc /home /lib /lib64 /media /mnt /opt /proc /root \
+    /run /sbin /srv /sys /tmp /usr /usr/bin /usr/lib /usr/lib64 /usr/local /usr/sbin /var /var/lib /var/log";
+const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
+
+pub struct Tree<'a> {
+    pub files: &'a NodeFiles,
+    /// A folder of this tree's own, in memory.
+    pub scratch: PathBuf,
+    pub ledger: &'a Ledger,
+}
+
+/// An extra mount that has been made, or was about to be.
+#[derive(Clone, Serialize, Deserialize)]
+struct Placed {
+    mount: ExtraMount,
+    target: PathBuf,
+    /// The mount that was on top at `target` before.
+    beneath: Option<u64>,
+    /// Its name in the ledger, in case it lies inside a Bidirectional one.
+    owner: String,
+}
+
+impl Tree<'_> {
+    /// Mounts what is missing, and unmounts what is no longer wanted.
+    pub fn converge(&self, wanted: &[ExtraMount]) -> Result<()> {
+        state::create_private_dir(&self.scratch)?;
+        let mut placed: Vec<Placed> = match state::read_json(&self.record())? {
+            Some(placed) => placed,
+            None => self.mount_basics().map(|()| Vec::new())?,
+        };
+        let is_there = |each: &Placed| mount::id_at(&each.target) != each.beneath;
+        let is_sound = |each: &Placed| wanted.contains(&each.mount) && is_there(each);
+        let gone = placed.iter().filter(|each| !is_sound(each)).map(|each| &each.mount);
+        let new = wanted.iter().filter(|&mount| !placed.iter().any(|each| each.mount == *mount));
+        let changed: Vec<PathBuf> =
+            gone.chain(new).map(|mount| mount.container_path.clone()).collect();
+
+        // What lies inside a mount that comes or goes is taken off first, and put back after it.
+        let is_affected =
+            |each: &Placed| changed.iter().any(|path| each.mount.container_path.starts_with(path));
+        while let Some(index) = placed.iter().rposition(is_affected) {
+            self.take_off(&placed.remove(index))?;
+            state::write_json(&self.record(), &placed, Keep::Crash)?;
+        }
+        let mut missing: Vec<_> = wanted
+            .iter()
+            .filter(|&mount| !placed.iter().any(|each| each.mount == *mount))
+            .collect();
+        missing.sort_by_key(|mount| mount.container_path.components().count());
+        for mount in missing {
+            let (from, to) = (mount.host_path.display(), mount.container_path.display());
+            self.put_on(mount, &mut placed)
+                .with_context(|| format!("extra mount {from} at {to}"))?;
+        }
+        state::write_json(&self.record(), &placed, Keep::Crash)
+    }
+
+    /// Takes back what escaped to the host. The rest goes when the engine's folder is unmounted.
+    pub fn release(&self) -> Result<()> {
+        let placed: Vec<Placed> = state::read_json(&self.record())?.unwrap_or_default();
+        placed.iter().rev().try_for_each(|each| self.ledger.release(&each.owner))
+    }
+
+    fn record(&self) -> PathBuf {
+        self.scratch.join("mounts.json")
+    }
+
+    fn mount_basics(&self) -> Result<()> {
+        let at = |path: &str| self.files.locate(path.as_ref());
+        let host_folders = ["/dev", "/sys", "/proc", "/lib/modules"];
+        for folder in ["/etc", "/mnt", "/opt", "/var/lib", "/var/log", "/tmp", "/run"]
+            .iter()
+            .chain(&host_folders)
+        {
+            mount::detach_all(&at(folder))?;
+            create_public_dir(&at(folder))?;
+        }
+        if !at("/var/run").is_symlink() {
+            symlink("/run", at("/var/run"))?;
+        }
+        mount::new("tmpfs", &at("/tmp"), MountFlags::NOSUID | MountFlags::NODEV, b"mode=1777")?;
+        mount::new("tmpfs", &at("/run"), MountFlags::NOSUID | MountFlags::NODEV, b"mode=755")?;
+        for folder in host_folders {
+            // A host without modules gets the node's empty folder, read-only all the same.
+            let source = Path::new(folder).canonicalize().unwrap_or_else(|_| at(folder));
+            let staged =
+                self.stage(&source, Propagation::HostToContainer, folder == "/lib/modules")?;
+            mount::relocate(&staged, &at(folder))?;
+        }
+        Ok(())
+    }
+
+    fn stage(&self, source: &Path, mode: Propagation, read_only: bool) -> Result<PathBuf> {
+        let staged = self.scratch.join("staged");
+        remove::tree(&staged)?;
+        linux::create_mount_point(&staged, source.is_dir())?;
+        mount::rbind(source, &staged)?;
+        match mode {
+            Propagation::None => mount::set_propagation(&staged, mount::RPRIVATE)?,
+            Propagation::HostToContainer => mount::set_propagation(&staged, mount::RSLAVE)?,
+            Propagation::Bidirectional => {}
+        }
+        mount::set_propagation(&staged, mount::RSHARED)?;
+        if read_only {
+            mount::set_read_only(&staged)?;
+        }
+        Ok(staged)
+    }
+
+    fn put_on(&self, mount: &ExtraMount, placed: &mut Vec<Placed>) -> Result<()> {
+        let source = prepare_source(mount)?;
+        let node_path = self.files.resolve(&mount.container_path)?;
+        ensure!(
+            node_path != Path::new("/"),
+            "it would hide the whole node; choose another containerPath"
+        );
+        let target = self.files.locate(&node_path);
+        linux::create_mount_point(&target, source.is_dir())?;
+        ensure!(
+            target.is_dir() == source.is_dir(),
+            "one is a file and the other a folder; correct containerPath"
+        );
+        let staged = self.stage(&source, mount.propagation, mount.read_only)?;
+
+        let outer = placed
+            .iter()
+            .rev()
+            .find_map(|each| Some((&each.mount, target.strip_prefix(&each.target).ok()?)));
+        let escape = outer
+            .filter(|(outer, _)| outer.propagation == Propagation::Bidirectional)
+            .map(|(outer, rest)| {
+                let on_host =
+                    path::below(&outer.host_path.canonicalize().unwrap_or_default(), rest);
+                Escape { source: source.clone(), target: on_host, destination: node_path }
+            });
+        let owner = uuid::Uuid::new_v4().to_string();
+        placed.push(Placed {
+            mount: mount.clone(),
+            beneath: mount::id_at(&target),
+            target: target.clone(),
+            owner: owner.clone(),
+        });
+        state::write_json(&self.record(), placed, Keep::Crash)?;
+        let expected = escape.map(|escape| self.ledger.expect(&owner, &[escape])).transpose()?;
+        mount::relocate(&staged, &target)?;
+        expected.map_or(Ok(()), volume::escape::Expected::happened)
+    }
+
+    fn take_off(&self, placed: &Placed) -> Result<()> {
+        self.ledger.release(&placed.owner)?;
+        // A pod may have stacked mounts of its own on it.
+        while mount::id_at(&placed.target) != placed.beneath
+            && mount::is_mount_point(&placed.target)?
+        {
+            mount::detach(&placed.target)?;
+        }
+        Ok(())
+    }
+}
+
+/// The real path of an extra mount's hostPath, once it is fit for use.
+fn prepare_source(mount: &ExtraMount) -> Result<PathBuf> {
+    // As under Docker.
+    if !mount.host_path.exists() {
+        create_public_dir(&mount.host_path)?;
+    }
+    let source = mount.host_path.canonicalize()?;
+    if let Ok(rest) = Path::new(KUBELET_DIR).strip_prefix(&mount.container_path) {
+        ensure!(
+            path::below(&source, rest) != Path::new(KUBELET_DIR),
+            "the node would keep its pods in a real kubelet's folder; choose another containerPath"
+        );
+    }
+    volume::check_propagation(&source, mount.propagation)?;
+    if mount.selinux_relabel {
+        relabel(&source, Path::new("/sys/fs/selinux/enforce").exists())?;
+    }
+    Ok(source)
+}
+
+fn relabel(source: &Path, selinux_is_on: bool) -> Result<()> {
+    let home = std::env::home_dir();
+    ensure!(
+        !SYSTEM_FOLDERS.split(' ').any(|folder| source == Path::new(folder))
+            && home.as_deref() != Some(source),
+        "selinuxRelabel on the system folder {} would break the host; remove it",
+        source.display()
+    );
+    if !selinux_is_on {
+        return Ok(());
+    }
+    let flags = rustix::fs::XattrFlags::empty();
+    walk::tree(source, |entry, _| {
+        Ok(rustix::fs::setxattr(fd_path(entry), "security.selinux", CONTAINER_LABEL, flags)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn label(path: &Path) -> Option<Vec<u8>> {
+        let mut value = [0; 64];
+        let length = rustix::fs::lgetxattr(path, "security.selinux", &mut value).ok()?;
+        Some(value[..length].to_vec())
+    }
+
+    #[test]
+    fn relabelling_covers_the_tree_and_follows_no_symlink() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (tree, outside) = (scratch.path().join("tree"), scratch.path().join("outside"));
+        std::fs::create_dir_all(tree.join("deep")).unwrap();
+        std::fs::write(&outside, "").unwrap();
+        symlink(&outside, tree.join("link")).unwrap();
+        let before = label(&outside);
+
+        relabel(&tree, false).unwrap();
+        assert_eq!(label(&tree), before);
+        relabel(&tree, true).expect("this test sets security xattrs, so it needs root");
+        for path in [tree.join("deep"), tree.join("link"), tree] {
+            assert!(label(&path).unwrap().starts_with(CONTAINER_LABEL));
+        }
+        assert_eq!(label(&outside), before);
+        assert!(relabel("/usr".as_ref(), false).is_err());
+    }
+}
