@@ -1,5 +1,6 @@
 //! `mountlet mounts`
 
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -57,7 +58,8 @@ pub fn run(Args { path, pid, file, all, output }: Args) -> Result<ExitCode> {
         path => path::clean(path.unwrap_or_default()),
     };
     let table = mountinfo::read(&file.unwrap_or_else(|| process.file("mountinfo")))?;
-    let tree = Tree::new(table, &path);
+    // Freeing a large tree would only delay the exit.
+    let tree = ManuallyDrop::new(Tree::new(table, &path));
     output::print(|out| match output {
         Format::Text => tree.write_text(!all, out),
         Format::Json => tree.write_json(out),

@@ -135,7 +135,9 @@ pub fn import(model: &mut Tables, table: Vec<mountinfo::Mount>) -> Id {
     tops.extend(children.remove(&root.id).unwrap_or_default());
     let root = model.insert(None, modelled(root));
     let mut pending = vec![(root, tops)];
-    while let Some((parent, rows)) = pending.pop() {
+    while let Some((parent, mut rows)) = pending.pop() {
+        // Mounts are later visited in about this order, which is faster if they lie so in memory.
+        rows.sort_by(|a, b| a.point.as_os_str().cmp(b.point.as_os_str()));
         for row in rows {
             let below = children.remove(&row.id);
             let id = model.insert(Some(parent), modelled(row));

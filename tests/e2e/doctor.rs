@@ -35,13 +35,17 @@ fn tries_everything_and_leaves_no_trace() {
     sandbox(|sandbox| {
         let before = table();
         let text = mountlet(&["doctor"]).stdout;
-        for name in ["propagation", "namespace", "shared-mount", "kernel", "fuse"] {
+        for name in ["propagation", "namespace", "shared-mount", "kernel", "fuse", "runtime"] {
             assert_has(&text, &[&format!("ok       {name} ")]);
         }
         assert_eq!(table(), before);
         assert!(!sandbox.root().exists());
         sh(&format!("install {MOUNTLET} /run/mountlet; mount --bind /dev/null /dev/fuse"));
         assert_has(&doctor("fuse", &[]), &["warning", "modprobe fuse"]);
+        sh("for name in runc crun; do
+                if path=$(PATH=$PATH:/usr/sbin command -v $name); then mount -B /bin/false $path; fi
+            done");
+        assert_has(&doctor("runtime", &[]), &["problem |", "cannot start a container"]);
         let unprivileged = sh("setpriv --reuid 65534 /run/mountlet doctor || true");
         assert_has(&unprivileged, &["ok       propagation", "were not tried"]);
     });

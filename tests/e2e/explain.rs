@@ -6,7 +6,9 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{BUSYBOX, mountlet, project, rerun_under, sandbox, sh};
+use crate::sandbox::{
+    BUSYBOX, MOUNTLET, Output, eventually, mountlet, project, rerun_under, sandbox, sh,
+};
 
 /// A process in a mount namespace of its own.
 pub struct Neighbour {
@@ -182,6 +184,25 @@ fn is_right_about_pods_of_a_real_kubelet() {
         assert_stops(&inward, "/v/a", &both, [at, "slave", "mountPropagation: Bidirectional"]);
         assert_stops(&none, "/tmp/a", "1", ["/ in pod default/none", "", "container's own root"]);
         assert_stops("1", "/run/other", &both, ["default/both", "none of its mounts", "volume"]);
+    });
+}
+
+#[test]
+fn names_a_pod_of_mountlet_whose_run_shows_the_findings() {
+    sandbox(|sandbox| {
+        sandbox.load_image(BUSYBOX, &[]);
+        let mut agent = pod("agent", "None");
+        agent["spec"]["volumes"][0]["hostPath"]["path"] = "/".into();
+        agent["spec"]["terminationGracePeriodSeconds"] = 0.into();
+        sandbox.write("pod.yaml", agent.to_string());
+        let mut run = Command::new(MOUNTLET);
+        let run = run.args(["run", "pod.yaml"]).stderr(Stdio::piped()).spawn().unwrap();
+        let find = || sh("pgrep -of ': [p]od-agent' || true").trim().to_owned();
+        eventually("the pod runs", || !find().is_empty());
+        let at = "/v/run in pod agent, container main (mountlet";
+        assert_stops("1", "/run/a", &find(), [at, "private", "HostToContainer"]);
+        sh(&format!("kill -INT {}", run.id()));
+        Output::from(run.wait_with_output().unwrap()).says("[pins-volumes]");
     });
 }
 

@@ -12,7 +12,9 @@ use rustix::process::PidfdFlags;
 use rustix::thread::LinkNameSpaceType;
 
 use super::{Check, Status};
+use crate::container::Runtime;
 use crate::diagnose::text::safe;
+use crate::embedded;
 use crate::linux::namespace::Namespace;
 use crate::linux::probe::Probe;
 use crate::linux::{cgroup, mount};
@@ -41,7 +43,7 @@ fn try_all() -> Vec<Check> {
         Err(error) => return failed("shared-mount", error),
     };
     let trials: [(&str, Trial); _] =
-        [("shared-mount", shared_mount), ("kernel", kernel), ("fuse", fuse)];
+        [("shared-mount", shared_mount), ("kernel", kernel), ("fuse", fuse), ("runtime", runtimes)];
     let run = |(name, trial): (&str, Trial)| {
         let folder = scratch.join(name);
         tmpfs(&folder).and_then(|()| trial(&folder)).unwrap_or_else(|error| failed(name, error))
@@ -134,6 +136,20 @@ fn fuse(scratch: &Path) -> Result<Vec<Check>> {
         Err(error) => Check::new("fuse", Status::Warning, format!("FUSE does not work: {error:#}"))
             .with_fix("run `modprobe fuse`; a container needs --device /dev/fuse"),
     }])
+}
+
+/// One that works is enough, as mountlet then chooses it.
+fn runtimes(scratch: &Path) -> Result<Vec<Check>> {
+    let (installed, shim) = (Runtime::installed()?, embedded::install(scratch)?);
+    let trials = installed.iter().map(|it| (it, it.trial(&shim, &scratch.join("bundle"))));
+    let (working, broken): (Vec<_>, Vec<_>) = trials.partition(|(_, result)| result.is_ok());
+    let status = if working.is_empty() { Status::Problem } else { Status::Warning };
+    let works = working.iter().map(|(runtime, _)| {
+        Check::new("runtime", Status::Ok, format!("{} ran a container", safe(&runtime.program)))
+    });
+    let errors = broken.into_iter().filter_map(|(_, result)| result.err());
+    let fails = errors.map(|error| Check::new("runtime", status, safe(format!("{error:#}"))));
+    Ok(works.chain(fails).collect())
 }
 
 fn cgroups() -> Check {
