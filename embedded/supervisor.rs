@@ -68,11 +68,12 @@ struct Supervisor<'a> {
 impl Supervisor<'_> {
     /// Whether there is news of the driver.
     fn sleep(&mut self) -> io::Result<bool> {
-        // With neither a driver nor a utility, nobody else would end the wait of callers.
-        let is_deserted = self.driver.is_err() && self.utility.is_none() && !self.held.is_empty();
+        // Without a driver, nobody else would end the wait of a dead utility's callers.
+        let running = self.utility.as_ref().map(|utility| utility.generation);
+        let is_deserted = self.driver.is_err() && self.held.keys().any(|&it| Some(it) != running);
         let left = self.wait_limit.saturating_sub(self.unserved_since.elapsed());
         if is_deserted && left.is_zero() {
-            self.held.clear();
+            self.held.retain(|&generation, _| Some(generation) == running);
         }
         let (driver, patience) = match &self.driver {
             Ok(driver) => (Some(driver.fd()), None),

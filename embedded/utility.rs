@@ -22,6 +22,7 @@ pub struct Utility {
     /// A pidfd for each process that has the FUSE descriptor.
     servers: Vec<OwnedFd>,
     is_doomed: bool,
+    is_terminating: bool,
 }
 
 impl Utility {
@@ -38,7 +39,17 @@ impl Utility {
         #[expect(clippy::zombie_processes, reason = "`sys::reap` collects it, with the orphans")]
         let main = sys::unblocking_signals(&mut command).spawn()?.id();
         let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
-        Ok(Self { generation, main, status: None, output, tail, servers, is_doomed: false })
+        let (is_doomed, is_terminating) = (false, false);
+        Ok(Self {
+            generation,
+            main,
+            status: None,
+            output,
+            tail,
+            servers,
+            is_doomed,
+            is_terminating,
+        })
     }
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -92,7 +103,8 @@ impl Utility {
     }
 
     pub fn terminate(&mut self) {
-        children().for_each(|child| sys::send_signal(child, sys::SIGTERM));
+        self.is_terminating = true;
+        signal_descendants(sys::SIGTERM);
     }
 
     /// How it ended, once none of its processes is left.
@@ -104,7 +116,7 @@ impl Utility {
         }
         while let Some((pid, status)) = sys::reap() {
             // A utility that forks into the background has succeeded so far.
-            self.is_doomed |= pid == self.main && !status.success();
+            self.is_doomed |= pid == self.main && !status.success() && !self.is_terminating;
             if pid == self.main || self.status.is_some_and(|first| first.success()) {
                 self.status = Some(status);
             }
@@ -113,8 +125,8 @@ impl Utility {
             return Some(self.status.unwrap_or(ExitStatus::from_raw(0)));
         }
         if self.is_doomed {
-            // Their children are adopted, and go in the next round.
-            children().for_each(|child| sys::send_signal(child, sys::SIGKILL));
+            // One that is born meanwhile is adopted, and goes in the next round.
+            signal_descendants(sys::SIGKILL);
         }
         None
     }
@@ -126,13 +138,20 @@ fn processes() -> impl Iterator<Item = u32> {
 }
 
 /// Leaves out what `kubectl exec` has started.
-fn children() -> impl Iterator<Item = u32> {
+fn signal_descendants(signal: u8) {
     let parent_of = |pid: u32| -> Option<u32> {
         let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
         let after_name = status.rsplit(|&byte| byte == b')').next()?;
         str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
     };
-    processes().filter(move |&pid| parent_of(pid) == Some(std::process::id()))
+    let mut others: Vec<_> = processes().map(|pid| (pid, parent_of(pid))).collect();
+    let mut parents = vec![std::process::id()];
+    while let Some(parent) = parents.pop() {
+        for (child, _) in others.extract_if(.., |(_, its)| *its == Some(parent)) {
+            sys::send_signal(child, signal);
+            parents.push(child);
+        }
+    }
 }
 
 fn fuse_descriptor(pid: u32) -> Option<i32> {
