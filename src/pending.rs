@@ -24,6 +24,8 @@ pub enum Awaited {
     MountPod(PathBuf),
     /// The pod of this uid to end.
     OtherPod(String),
+    /// A pod to bring up what a mount utility could not reach.
+    Server,
     /// Work that is under way.
     Progress,
     /// Nothing: the same call may work next time.

@@ -15,14 +15,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use install::manifests;
 
 use crate::csi::server::Registrar;
-use crate::linux::{mount, socket};
+use crate::linux::{self, mount, socket};
 use crate::manifest::mounter::DRIVER;
 use crate::mounter::{Driver, Host, Node};
 use crate::state;
@@ -45,10 +44,7 @@ pub async fn run(config: Config) -> Result<()> {
     check_kubelet_dir(&kubelet_dir, pod_uid.as_deref())?;
     let own_dir = kubelet_dir.join("plugins").join(DRIVER);
     let _lock = lock(&own_dir)?;
-    // Each volume takes several descriptors.
-    let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    let _ = setrlimit(Resource::Nofile, files);
+    linux::prepare_process();
 
     let web = http::listen(listen).await?;
     let cluster = api::Cluster::connect(&node_name).await?;

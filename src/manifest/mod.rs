@@ -24,6 +24,7 @@ mod update;
 mod validate;
 mod workload;
 
+pub use defaults::pod_spec as default_pod;
 pub use load::{Manifests, load};
 pub use object::{Key, Kind, Object, Resource};
 pub use problem::Problem;

@@ -60,11 +60,6 @@ impl Driver {
         Ok(driver)
     }
 
-    /// Whether an earlier driver left anything on this node.
-    pub fn has_state(node: &Node) -> Result<bool> {
-        Ok(!Folder::all(node)?.is_empty())
-    }
-
     /// Whether there is a volume with this value of [`super::VOLUME_LABEL`].
     pub fn has_volume(&self, id: &str) -> bool {
         self.volumes.lock().contains_key(id)

@@ -21,7 +21,7 @@ use super::pod::{self, Worker};
 use super::registration::{self, Providers};
 use super::tree::Tree;
 use super::waits::Waits;
-use super::{prospects, sidecar};
+use super::{mounters, prospects, sidecar};
 use crate::container::Runtime;
 use crate::csi::Trace;
 use crate::manifest::kind_config::{ExtraMount, KindNode};
@@ -141,6 +141,7 @@ impl Engine {
                     config: config.clone(),
                     host: Arc::new(host),
                     watched: AtomicBool::new(false),
+                    has_mounters: AtomicBool::new(false),
                 }
             };
             Self {
@@ -295,6 +296,7 @@ impl Engine {
             Some(Instant::now() + std::time::Duration::from_secs(1))
         });
         let pods = self.store.list::<Pod>();
+        mounters::start_if_needed(self, &pods);
         for pod in &pods {
             match self.worker(pod.uid()) {
                 Some(worker) => worker.update(pod),

@@ -11,6 +11,7 @@ mod engine;
 mod events;
 mod folder;
 mod member;
+mod mounters;
 mod network;
 mod output;
 mod pod;

@@ -9,10 +9,12 @@ use k8s_openapi::api::core::v1::{self as api, Pod};
 
 use super::control::{has_finished, is_deleting, is_foreground, phase, remaining};
 use super::engine::Engine;
+use super::mounters;
 use super::registration::REGISTRY_DIR;
 use super::waits::{Step, Wait};
 use crate::container::Container;
 use crate::linux::path;
+use crate::manifest::mounter::DRIVER;
 use crate::manifest::{Key, Propagation, Resource};
 use crate::pending::Awaited;
 use crate::volume::utility::{self, Registration};
@@ -81,6 +83,11 @@ impl Engine {
             Some(Awaited::MountPod(_)) => {
                 helpers().any(|pod| can_make(&pod, MOUNT_POD_DIR.as_ref()))
             }
+            Some(Awaited::Server) => {
+                let is_consumer = mounters::consumer_test(self);
+                helpers().any(|pod| !mounters::is_mounter_pod(&pod) && !is_consumer(&pod))
+            }
+            Some(Awaited::Driver(Some(name))) if name == DRIVER => mounters::is_started(self),
             Some(Awaited::Driver(name)) => helpers().any(|pod| {
                 let provided = self.providers.drivers_of(pod.uid());
                 provided.len() < registrars(&pod)

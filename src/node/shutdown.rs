@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::control::{is_deleting, is_foreground};
 use super::doubts::{Doubts, Lost};
 use super::engine::Engine;
+use super::mounters::is_mounter_pod;
 use super::prospects::uses_propagation;
 use super::waits::Step;
 use crate::manifest::{Kind, Propagation, Resource};
@@ -78,6 +79,10 @@ impl Engine {
 
     /// Pods of a lower stage stop first.
     fn stage(&self, pod: &Pod, all: &[Arc<Pod>]) -> u8 {
+        // Their driver deletes them, once their volumes are unpublished.
+        if is_mounter_pod(pod) {
+            return 4;
+        }
         let provided = self.providers.drivers_of(pod.uid());
         let is_bidirectional = uses_propagation(pod, Propagation::Bidirectional);
         let is_controller = self.drivers.is_controller(pod.uid());

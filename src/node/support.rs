@@ -12,7 +12,8 @@ use serde::Serialize;
 use super::{member, sidecar};
 use crate::container::is_capability;
 use crate::manifest::kind_config::KindNode;
-use crate::manifest::{Manifests, Object};
+use crate::manifest::mounter::Mounter;
+use crate::manifest::{Manifests, Object, Resource};
 use crate::volume::containers;
 
 const VOLUME_KINDS: &str = "emptyDir hostPath configMap secret downwardAPI projected image csi \
@@ -38,7 +39,9 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
         .drop_foreign_node_names(&nodes.iter().map(|node| node.name.clone()).collect::<Vec<_>>());
     let mut review = Review::default();
     for document in &manifests.documents {
-        let Some((spec, path)) = document.object.pod_spec() else { continue };
+        let of_mounter = Mounter::from_object(&document.object).map(|it| it.spec.as_pod());
+        let pod = document.object.pod_spec().or(of_mounter.as_ref().map(|pod| (pod, "spec")));
+        let Some((spec, path)) = pod else { continue };
         let selected =
             nodes.iter().any(|node| member::selects(spec, &node.name, &member::labels(node)));
         if !selected && matches!(document.object, Object::DaemonSet(_)) {
@@ -56,6 +59,9 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
         }
         review.pod(spec, path);
         review.job(&document.object);
+        for (field, ..) in review.refusals.iter_mut().filter(|_| of_mounter.is_some()) {
+            *field = field.replace(".containers[0]", "");
+        }
         let problems = review
             .refusals
             .drain(..)

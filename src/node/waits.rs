@@ -183,11 +183,12 @@ impl Engine {
         doing: &str,
         mut attempt: impl FnMut() -> F,
     ) -> T {
-        const NOT_PODS: [Kind; 7] = [
+        const NOT_PODS: [Kind; 8] = [
             Kind::ConfigMap,
             Kind::Secret,
             Kind::Endpoints,
             Kind::CSIDriver,
+            Kind::Mounter,
             Kind::StorageClass,
             Kind::PersistentVolume,
             Kind::PersistentVolumeClaim,

@@ -107,6 +107,11 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
             ("RECLAIMPOLICY", text(&object["reclaimPolicy"])),
             ("VOLUMEBINDINGMODE", text(&object["volumeBindingMode"])),
         ],
+        Kind::Mounter => vec![
+            ("MODE", text(&spec["mode"])),
+            ("IMAGE", text(&spec["image"])),
+            ("NAMESPACES", items(&spec["namespaces"]).map(text).collect::<Vec<_>>().join(",")),
+        ],
         Kind::CSIDriver => vec![
             ("ATTACHREQUIRED", text(&spec["attachRequired"])),
             ("PODINFOONMOUNT", text(&spec["podInfoOnMount"])),

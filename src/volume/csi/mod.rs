@@ -21,6 +21,7 @@ pub use publish::{Attempt, publish_inline, publish_persistent, unpublish_all};
 
 use crate::csi::CallError;
 use crate::csi::wire::{self, Map, Mode, VolumeCapability};
+use crate::manifest::mounter::DRIVER;
 use crate::pending::Awaited;
 use crate::store::Store;
 
@@ -41,7 +42,13 @@ pub fn settings(store: &Store, driver: &str) -> Option<CSIDriverSpec> {
 
 /// Kubernetes repeats a call after any error.
 fn failed(driver: &str, error: &CallError) -> anyhow::Error {
-    Awaited::Retry.because(format!("driver {driver}: {error}"))
+    let awaited = match error.code() {
+        _ if driver != DRIVER || error.is_uncertain() => Awaited::Retry,
+        // mountlet's own driver says so when a utility has failed. Its other errors are refusals.
+        tonic::Code::Internal => Awaited::Server,
+        _ => Awaited::Object,
+    };
+    awaited.because(format!("driver {driver}: {error}"))
 }
 
 fn secrets(store: &Store, reference: Option<&SecretReference>) -> Result<Map> {
