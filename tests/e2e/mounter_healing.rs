@@ -141,11 +141,12 @@ fn a_hundred_kills_cause_no_error_by_path_and_lose_no_synced_write() {
         for round in 0..5 {
             let app = Process::app("app");
             let mut names = (0..).map(|number| format!("{round}-{number}"));
-            kill_during(20, [
-                &mut || stat_once(app),
-                &mut || read_once(app),
-                &mut || acknowledged.extend(write_once(app, names.next().unwrap())),
-            ]);
+            kill_during(
+                20,
+                [&mut || stat_once(app), &mut || read_once(app), &mut || {
+                    acknowledged.extend(write_once(app, names.next().unwrap()))
+                }],
+            );
             assert_eq!(app.layout(), layout);
             app.kill();
         }
@@ -177,7 +178,9 @@ fn kill_during(kills: usize, steps: [&mut (dyn FnMut() + Send); 3]) {
             Process::bindfs("docs").kill();
             for (thread, count) in loops.iter().zip(&counts) {
                 let goal = count.load(Ordering::Relaxed) + 3;
-                eventually("it goes on", || count.load(Ordering::Relaxed) >= goal || thread.is_finished());
+                eventually("it goes on", || {
+                    count.load(Ordering::Relaxed) >= goal || thread.is_finished()
+                });
             }
         }
         done.store(true, Ordering::Relaxed);
