@@ -69,6 +69,8 @@ pub struct Bind {
     pub source: PathBuf,
     pub destination: PathBuf,
     pub read_only: ReadOnly,
+    /// Such as `nosuid`. A runtime drops the source's when it makes a bind read-only.
+    pub restrictions: Vec<String>,
     pub propagation: Propagation,
 }
 
@@ -189,6 +191,9 @@ impl Spec<'_> {
                 ReadOnly::Top => &["ro"],
                 ReadOnly::Recursive => &["ro", "rro"],
             });
+            if bind.read_only != ReadOnly::No {
+                options.extend(bind.restrictions.iter().map(String::as_str));
+            }
             let (source, destination) = (bind.source.to_string_lossy(), bind.destination.to_string_lossy());
             json!({"destination": destination, "type": "bind", "source": source, "options": options})
         });

@@ -102,35 +102,34 @@ impl Driver {
     ) -> Result<wire::NodePublishVolumeResponse, Status> {
         let order = Order::of(&request)?;
         let deadline = Instant::now() + CALL_TIME;
-        loop {
-            let volume = match self.volume_at(&order.target) {
-                Some(volume) => volume,
-                None => self.begin(&order, &request.secrets).await?,
-            };
-            if volume.order != order && !matches!(*volume.state.borrow(), State::Stopping(_)) {
-                return Err(Status::already_exists("another volume is mounted at this path"));
+        let volume = match self.volume_at(&order.target) {
+            Some(volume) => volume,
+            None => timeout_at(deadline, self.begin(&order, &request.secrets))
+                .await
+                .map_err(|_| Status::deadline_exceeded("the Mounter cannot be looked up"))??,
+        };
+        if volume.order != order && !volume.stop.is_cancelled() {
+            return Err(Status::already_exists("another volume is mounted at this path"));
+        }
+        volume.wanted_until.send_replace(deadline);
+        let is_settled = |state: &State| matches!(state, State::Serving | State::Gone(_));
+        let _ = timeout_at(deadline, volume.state.subscribe().wait_for(is_settled)).await;
+        let state = volume.state.borrow().clone();
+        match state {
+            State::Gone(Some(failure)) => Err(failure),
+            State::Starting(cause) | State::Healing(cause) | State::Stopping(cause) => {
+                Err(Status::deadline_exceeded(cause))
             }
-            volume.wanted_until.send_replace(deadline);
-            let is_settled = |state: &State| match state {
-                State::Serving => !volume.stop.is_cancelled(),
-                state => matches!(state, State::Gone(_)),
-            };
-            let _ = timeout_at(deadline, volume.state.subscribe().wait_for(is_settled)).await;
-            let state = volume.state.borrow().clone();
-            match state {
-                State::Gone(Some(failure)) => return Err(failure),
-                State::Gone(None) => {}
-                State::Serving if volume.stop.is_cancelled() => {
-                    return Err(Status::aborted("the volume is being unmounted"));
-                }
-                State::Serving if mount::is_mount_point(&volume.target).map_err(unsure)? => {
-                    return Ok(wire::NodePublishVolumeResponse {});
-                }
-                // Somebody has unmounted it.
-                State::Serving => volume.stop.cancel(),
-                State::Starting(cause) | State::Healing(cause) | State::Stopping(cause) => {
-                    return Err(Status::deadline_exceeded(cause));
-                }
+            State::Serving
+                if !volume.stop.is_cancelled()
+                    && mount::is_mount_point(&volume.target).map_err(unsure)? =>
+            {
+                Ok(wire::NodePublishVolumeResponse {})
+            }
+            // This call's own caller may have unpublished it, so only a new call starts afresh.
+            State::Serving | State::Gone(None) => {
+                volume.stop.cancel();
+                Err(Status::aborted("the volume has been unmounted meanwhile"))
             }
         }
     }

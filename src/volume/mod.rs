@@ -59,6 +59,9 @@ pub struct Volume {
     /// Whether it is read-only whatever a container asks for.
     pub read_only: bool,
     content: Content,
+    /// Flags of its mount that a container's bind has to keep.
+    #[serde(default)]
+    restrictions: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +75,7 @@ enum Content {
 
 impl Volume {
     fn ordinary(path: PathBuf, read_only: bool) -> Self {
-        Self { path, read_only, content: Content::Ordinary }
+        Self { path, read_only, content: Content::Ordinary, restrictions: Vec::new() }
     }
 }
 
@@ -118,7 +121,7 @@ impl Volumes {
                 image.pin(&pod.host.files.locate(&folder))?;
                 crate::container::mount_image(&image, &target)?;
             }
-            Ok(Volume { path, read_only: true, content: Content::Image })
+            Ok(Volume { path, read_only: true, content: Content::Image, restrictions: Vec::new() })
         })
         .await
     }

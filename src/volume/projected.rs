@@ -59,7 +59,7 @@ impl Projection {
             empty_dir::mount_memory(&real, None)?;
         }
         atomic::write(&real, &payload, ownership::FsGroup::of(pod.spec()))?;
-        Ok(Volume { path, read_only: true, content: Content::Projected })
+        Ok(Volume { path, read_only: true, content: Content::Projected, restrictions: Vec::new() })
     }
 
     fn payload(&self, pod: &Volumes) -> Result<Payload> {

@@ -108,12 +108,12 @@ fn a_utility_gets_its_values_and_secrets_and_no_privilege() {
             "runAsUser": 77,
         });
         let value = "a b;$(HOME)$$";
-        let look = "cat /data/seen; grep -o 'ro,nosuid,nodev' /proc/mounts | head -1; grep -c ' /data .*ro,nosuid,nodev' /proc/mounts";
+        let look = "cat /data/seen; grep -c ' /data .*ro,nosuid,nodev' /proc/mounts";
         let mut volume = with_secret(volume("m", value));
         volume["csi"]["readOnly"] = true.into();
         let objects = [mounter("m", changes), secret("default"), once(volume, look)];
         run(sandbox, &objects).success().prints(&format!(
-            "{value}|n{value}|hunter2|\n/not/asked/for\n77\nCapBnd:\t0000000000000000\nro,nosuid,nodev\n1\n"
+            "{value}|n{value}|hunter2|\n/not/asked/for\n77\nCapBnd:\t0000000000000000\n1\n"
         ));
 
         let leaking =

@@ -276,6 +276,31 @@ fn calls_wait_up_to_the_limit_but_a_slow_utility_is_not_dead() {
     });
 }
 
+#[test]
+fn an_application_that_restarts_during_an_outage_gets_the_healed_volume() {
+    with_bindfs(|_| {
+        let serve = Serve::start(&[]);
+        let pod = start_demanding(switchable());
+        let (layout, count) = (pod.layout(), own_mounts().len());
+        let switch = format!("{SHARES}/docs/down");
+        fs::write(&switch, "").unwrap();
+        Process::bindfs("docs").kill();
+        pod.app.kill();
+        pod.peer.kill();
+        // By then the starts are held up, and the node still answers.
+        eventually("three starts of the utility have failed", || {
+            let said = mountlet(&["describe", "pod", "app"]).success().stdout;
+            said.lines().any(|line| line.contains("HealingFailed") && line.contains("x3"))
+        });
+        fs::remove_file(&switch).unwrap();
+        let pod = Demanding::find("app");
+        pod.assert_whole();
+        assert_eq!(pod.layout(), layout);
+        eventually("no mount is left over", || own_mounts().len() == count);
+        serve.finish();
+    });
+}
+
 /// Kills the utility while it works on an open, which a lease on the real file holds up.
 fn open_in_flight(sandbox: &Sandbox, app: Process) -> io::Result<File> {
     let script = "import fcntl, signal, sys

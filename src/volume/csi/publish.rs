@@ -12,6 +12,7 @@ use super::{Access, Driver, NODE_TIMEOUT, PREFIX, failed, secrets, settings, sha
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
 use crate::manifest::Resource;
+use crate::manifest::mounter::DRIVER;
 use crate::pending::Awaited;
 use crate::volume::ownership::FsGroup;
 use crate::volume::{Volume, Volumes, downward};
@@ -209,7 +210,13 @@ async fn publish(
         })
         .await?;
     }
-    Ok(Volume::ordinary(target, source.read_only))
+    let mut volume = Volume::ordinary(target, source.read_only);
+    if driver.name == DRIVER {
+        let asked = source.access.mount_flags.iter().flat_map(|flags| flags.split(','));
+        let flags = asked.filter(|flag| *flag == "noexec").chain(["nosuid", "nodev"]);
+        volume.restrictions = flags.map(String::from).collect();
+    }
+    Ok(volume)
 }
 
 fn vol_data(node: &str, source: &Source) -> VolData {
