@@ -9,6 +9,7 @@
 pub const FOLDER: &str = "/mountlet";
 pub const SOCKET: &str = "control.sock";
 pub const SECRETS: &str = "secrets";
+pub const MOUNT_POINT: &str = "out/mnt";
 pub const MAX_PACKET: usize = 8 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::driver::{Absent, Driver};
-use crate::protocol::{FOLDER, Message, SECRETS};
+use crate::protocol::{FOLDER, MOUNT_POINT, Message, SECRETS};
 use crate::sys;
 use crate::utility::Utility;
 
@@ -29,6 +29,8 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     };
     let seconds = seconds.to_string_lossy().parse().map_err(io::Error::other)?;
     sys::adopt_orphans()?;
+    // Not a volume of its own, as some utilities refuse a place that is mounted already.
+    let _ = fs::create_dir(Path::new(FOLDER).join(MOUNT_POINT));
     let mut supervisor = Supervisor {
         command: (program, arguments),
         secret_keys,

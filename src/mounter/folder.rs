@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Node;
-use super::protocol::SECRETS;
+use super::protocol::{MOUNT_POINT, SECRETS};
 use super::request::Order;
 use crate::csi::wire::Map;
 use crate::embedded::PROGRAM;
@@ -30,7 +30,6 @@ use crate::state::{self, Keep};
 
 pub const SHOWN: &str = "pod";
 pub const OUT: &str = "out";
-pub const MOUNT_POINT: &str = "out/mnt";
 pub const SUPERVISOR: &str = "bin/supervisor";
 pub const STAND_IN: &str = "bin/fusermount";
 const RECORD: &str = "volume.json";
@@ -100,7 +99,7 @@ impl Folder {
             create_open_dir(folder)?;
         }
         mount::new("tmpfs", &shown, MountFlags::NOSUID | MountFlags::NODEV, b"mode=755,size=16m")?;
-        for folder in ["bin", SECRETS, OUT, MOUNT_POINT] {
+        for folder in ["bin", SECRETS, OUT] {
             create_open_dir(&shown.join(folder))?;
         }
         create_file(&shown.join(SUPERVISOR), PROGRAM, 0o555, 0)?;

@@ -7,8 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::NAMESPACE;
-use super::folder::{MOUNT_POINT, OUT, SHOWN, STAND_IN, SUPERVISOR};
-use super::protocol::{FOLDER, SECRETS};
+use super::folder::{OUT, SHOWN, STAND_IN, SUPERVISOR};
+use super::protocol::{FOLDER, MOUNT_POINT, SECRETS};
 use super::request::Order;
 use super::settings::Settings;
 use crate::csi::wire::Map;
@@ -129,7 +129,7 @@ fn volumes(spec: &MounterSpec, folder: &Path) -> (Vec<Value>, Vec<Value>) {
         add("fusermount", stand_in, &FUSERMOUNTS, json!({"readOnly": true}));
         // libfuse turns to fusermount only if it can open this and then fails to mount.
         add("device", host(Path::new("/dev/null"), "CharDevice"), &["/dev/fuse"], json!({}));
-        add("point", empty.clone(), &[&format!("{FOLDER}/{MOUNT_POINT}")], json!({}));
+        add("out", empty.clone(), &[&format!("{FOLDER}/{OUT}")], json!({}));
         add("tmp", empty, &["/tmp"], json!({}));
     }
     (volumes, mounts)
