@@ -4,18 +4,26 @@
 
 mod check;
 mod conformance;
+mod crash;
 mod doctor;
 mod explain;
 mod findings;
 mod image;
 mod image_fixtures;
 mod image_pull;
+mod kind;
+mod lifecycle;
 mod model;
 mod mounter;
 mod mounter_cluster;
 mod mounter_fixtures;
 mod mounter_healing;
 mod mounts;
+mod network;
 mod pods;
 mod sandbox;
+mod security;
+mod serve;
+mod teardown;
 mod test_driver;
+mod volumes;

@@ -1,0 +1,129 @@
+//! What limits and protects a container is enforced, or refused.
+
+use serde_json::{Value, json};
+
+use crate::pods::{container, pod, pod_with, run, with_busybox};
+use crate::sandbox::{Output, sh};
+
+fn run_one(script: &str, own: Value, of_pod: Value) -> Output {
+    run(&[pod("p", &[container("c", script, own)], of_pod)], &[])
+}
+
+#[test]
+fn memory_and_cpu_are_limited() {
+    with_busybox(|_| {
+        let limits = json!({"resources": {"limits": {"memory": "32Mi", "cpu": "500m"}}});
+        let script = "cd /sys/fs/cgroup; cat cpu/cpu.cfs_quota_us 2>/dev/null || cut -d' ' -f1 cpu.max; exec dd if=/dev/zero of=/dev/null bs=200M count=1";
+        run_one(script, limits, json!({})).exits(137).prints("50000\n").says("out of memory");
+    });
+}
+
+#[test]
+fn a_pod_that_outgrows_its_disk_limit_is_evicted() {
+    with_busybox(|_| {
+        let fill =
+            |path: &str| format!("dd if=/dev/zero of={path} bs=1M count=3 2>/dev/null; sleep 600");
+        let volume = json!([{"name": "v", "emptyDir": {"sizeLimit": "1Mi"}}]);
+        run(&[pod_with(&fill("/v/f"), volume, json!({}))], &[])
+            .exits(137)
+            .says("sizeLimit of volume v");
+        let limit = json!({"resources": {"limits": {"ephemeral-storage": "1Mi"}}});
+        run_one(&fill("/f"), limit, json!({})).exits(137).says("evicted");
+    });
+}
+
+#[test]
+fn seccomp_profiles_apply() {
+    with_busybox(|sandbox| {
+        let profile = |profile: Value| json!({"securityContext": {"seccompProfile": profile}});
+        let script = "unshare -U true 2>/dev/null && echo may || echo may not";
+        run_one(script, json!({}), json!({})).success().prints("may\n");
+        run_one(script, profile(json!({"type": "RuntimeDefault"})), json!({}))
+            .success()
+            .prints("may not\n");
+
+        let local = profile(json!({"type": "Localhost", "localhostProfile": "own/no-mkdir.json"}));
+        run_one("true", local.clone(), json!({})).exits(125).says("no-mkdir.json");
+        sh("mount -t tmpfs scratch /var/lib");
+        let rule = json!({"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"});
+        let allow_the_rest = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]});
+        sandbox.write("/var/lib/kubelet/seccomp/own/no-mkdir.json", allow_the_rest.to_string());
+        run_one("touch /f && ! mkdir /d", local, json!({})).success().says("not permitted");
+    });
+}
+
+#[test]
+fn namespaces_are_the_pods_own_unless_it_asks() {
+    with_busybox(|_| {
+        let script = "for n in net ipc pid; do readlink /proc/self/ns/$n; done";
+        let of_host = sh(script);
+        let shares = |spec: Value, options: &[&str]| -> Vec<bool> {
+            let seen = run(&[pod("p", &[container("c", script, json!({}))], spec)], options)
+                .success()
+                .stdout;
+            seen.lines().zip(of_host.lines()).map(|(one, other)| one == other).collect()
+        };
+        assert_eq!(shares(json!({}), &[]), [false, false, false]);
+        assert_eq!(shares(json!({}), &["--network", "host"]), [true, false, false]);
+        assert_eq!(
+            shares(json!({"hostNetwork": true, "hostIPC": true, "hostPID": true}), &[]),
+            [true, true, true]
+        );
+
+        let first = container("a", "echo hello >/dev/shm/f; exec sleep 601", json!({}));
+        let wait = "until pkill -f '^sleep 601'; do sleep 0.02; done; cat /dev/shm/f; ls -A /proc/1/root/ 2>/dev/null; true";
+        let pod = pod(
+            "p",
+            &[first, container("b", wait, json!({}))],
+            json!({"shareProcessNamespace": true}),
+        );
+        let host = crate::pods::Host::now();
+        run(&[pod], &["--no-prefix"]).exits(143).prints("hello\n");
+        host.assert_unchanged();
+    });
+}
+
+#[test]
+fn what_a_host_pid_container_leaves_behind_is_killed() {
+    with_busybox(|_| {
+        let host = crate::pods::Host::now();
+        let uid = json!({"env": crate::pods::uid_variable()});
+        let uid =
+            run_one("setsid sleep 600 & echo $UID", uid, json!({"hostPID": true})).success().stdout;
+        host.assert_unchanged();
+        crate::pods::assert_no_cgroup(uid.trim());
+    });
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_with_its_place() {
+    with_busybox(|_| {
+        for (own, of_pod, field) in [
+            (json!({}), json!({"hostUsers": false}), "spec.hostUsers"),
+            (json!({}), json!({"runtimeClassName": "gvisor"}), "spec.runtimeClassName"),
+            (
+                json!({}),
+                json!({"securityContext": {"sysctls": [{"name": "kernel.msgmax", "value": "1"}]}}),
+                "sysctls[0]",
+            ),
+            (
+                json!({}),
+                json!({"volumes": [{"name": "v", "gitRepo": {"repository": "x"}}]}),
+                "spec.volumes[0].gitRepo",
+            ),
+            (
+                json!({"securityContext": {"appArmorProfile": {"type": "RuntimeDefault"}}}),
+                json!({}),
+                "appArmorProfile",
+            ),
+            (
+                json!({"resources": {"limits": {"example.com/gpu": 1}}}),
+                json!({}),
+                "example.com/gpu",
+            ),
+            (json!({"securityContext": {"runAsNonRoot": true}}), json!({}), "runAsNonRoot"),
+        ] {
+            run_one("echo started", own, of_pod).exits(125).prints("").says(field);
+        }
+    });
+}

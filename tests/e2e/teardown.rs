@@ -1,0 +1,175 @@
+//! However a run ends, it loses no file, unmounts nothing of the host's, and leaves nothing.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::pods::{
+    Host, Running, assert_no_cgroup, container, host_path, pod, pod_with, run, uid_variable,
+    with_busybox,
+};
+use crate::sandbox::{BUSYBOX, MOUNTLET, Sandbox, mountlet, sandbox, sh};
+
+/// Has the host's `data`, with a disk below it, in every place where a careless teardown would hurt.
+fn reckless(sandbox: &Sandbox, end: &str) -> Value {
+    let mounts = json!([
+        {"name": "scratch", "mountPath": "/scratch", "mountPropagation": "Bidirectional"},
+        {"name": "data", "mountPath": "/scratch/nested", "mountPropagation": "Bidirectional"},
+        {"name": "data", "mountPath": "/sub", "subPath": "disk", "mountPropagation": "Bidirectional"},
+        {"name": "outer", "mountPath": "/run", "mountPropagation": "Bidirectional"},
+        {"name": "data", "mountPath": "/run/escaped"},
+    ]);
+    let script = format!(
+        "mkdir /scratch/bound; mount --rbind /scratch/nested /scratch/bound; echo $UID; {end}"
+    );
+    let more = json!({"volumeMounts": mounts, "securityContext": {"privileged": true}, "env": uid_variable()});
+    let volumes = json!([{"name": "scratch"}, host_path("data", sandbox.dir.join("data")), host_path("outer", sandbox.dir.join("outer"))]);
+    pod("reckless", &[container("c", &script, more)], json!({"volumes": volumes}))
+}
+
+fn with_disk(body: impl FnOnce(&Sandbox, &dyn Fn(&str))) {
+    with_busybox(|sandbox| {
+        sh(
+            "mkdir -p data/disk; mount -t tmpfs disk data/disk; echo a >data/canary; echo b >data/disk/canary",
+        );
+        let host = Host::now();
+        body(sandbox, &|uid| {
+            host.assert_unchanged();
+            assert_no_cgroup(uid.trim());
+            assert_eq!(sh("cat data/canary data/disk/canary"), "a\nb\n");
+        });
+    });
+}
+
+#[test]
+fn after_success_failure_and_ctrl_c() {
+    with_disk(|sandbox, assert_clean| {
+        assert_clean(
+            &run(&[reckless(sandbox, "true")], &[]).success().says("Kubernetes would").stdout,
+        );
+        assert_clean(&run(&[reckless(sandbox, "exit 2")], &[]).exits(2).stdout);
+        let mut running = Running::run(&[reckless(sandbox, "sleep 600")], &[]);
+        let uid = running.line();
+        running.stop(Signal::INT).exits(130);
+        assert_clean(&uid);
+    });
+}
+
+#[test]
+fn after_kill_9_prune_or_the_next_run_finishes_the_job() {
+    with_disk(|sandbox, assert_clean| {
+        for next in [&|| mountlet(&["prune"]), &|| {
+            run(&[pod_with("true", json!([{"name": "v"}]), json!({}))], &[])
+        }] as [&dyn Fn() -> _; 2]
+        {
+            let mut running =
+                Running::run(&[reckless(sandbox, "sleep 600")], &["--network", "cni"]);
+            let uid = running.line();
+            running.stop(Signal::KILL);
+            next().success();
+            assert_clean(&uid);
+        }
+    });
+}
+
+#[test]
+fn after_kill_9_at_any_moment() {
+    with_disk(|sandbox, assert_clean| {
+        let pod = [reckless(sandbox, "true")];
+        let start = std::time::Instant::now();
+        let uid = run(&pod, &[]).success().stdout;
+        let whole_run = start.elapsed();
+        for step in 0..40 {
+            let running = Running::run(&pod, &[]);
+            std::thread::sleep(whole_run * step / 40);
+            let printed = running.stop(Signal::KILL).stdout;
+            mountlet(&["prune"]).success();
+            assert_clean(if printed.is_empty() { &uid } else { &printed });
+        }
+    });
+}
+
+#[test]
+fn after_a_kill_that_took_the_runs_namespaces_too() {
+    with_disk(|sandbox, assert_clean| {
+        sandbox.write("pod.json", reckless(sandbox, "sleep 600").to_string());
+        let inside = format!(
+            "{MOUNTLET} run --network none pod.json >uid & until [ -s uid ]; do sleep 0.02; done"
+        );
+        sh(&format!(
+            "unshare --mount --pid --fork --mount-proc sh -c 'mount --make-rshared /; {inside}'"
+        ));
+        mountlet(&["prune"]).success();
+        assert_clean(&fs::read_to_string("uid").unwrap());
+    });
+}
+
+#[test]
+fn a_dead_or_stalled_fuse_mount_in_an_empty_dir_holds_nothing_up() {
+    sandbox(|sandbox| {
+        sandbox.load_image(BUSYBOX, &["bindfs"]);
+        let host = Host::now();
+        let mount = json!({"mountPropagation": "Bidirectional"});
+        let dead = "mkdir /v/m; bindfs /etc /v/m; pkill -9 bindfs; ! ls /v/m";
+        run(&[pod_with(dead, json!([{"name": "v"}]), mount.clone())], &[])
+            .success()
+            .says("not connected");
+        host.assert_unchanged();
+
+        // The host keeps the connection open, and never answers.
+        let mut running =
+            Running::run(&[pod_with("echo up; sleep 600", json!([{"name": "v"}]), mount)], &[]);
+        assert_eq!(running.line(), "up");
+        let target = sh(
+            "cd root/nodes/*/live/nodes/*/var/lib/kubelet/pods/*/volumes/*/v; mkdir m; echo $PWD/m",
+        );
+        let device = fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let options = format!(
+            "fd={},rootmode=40000,user_id=0,group_id=0",
+            std::os::fd::AsRawFd::as_raw_fd(&device)
+        );
+        let options = std::ffi::CString::new(options).unwrap();
+        rustix::mount::mount(
+            "stalled",
+            target.trim(),
+            "fuse",
+            rustix::mount::MountFlags::empty(),
+            options.as_c_str(),
+        )
+        .unwrap();
+        running.stop(Signal::TERM).exits(143);
+        host.assert_unchanged();
+    });
+}
+
+#[test]
+fn a_tree_of_any_depth_is_removed() {
+    with_busybox(|_| {
+        let host = Host::now();
+        let script = "cd /v; p=$(printf 'd/%.0s' $(seq 1000)); for i in 1 2 3 4 5; do mkdir -p new/$p; [ ! -e old ] || mv old new/$p; mv new old; done; chmod 0 old";
+        run(&[pod_with(script, json!([{"name": "v"}]), json!({}))], &[]).success();
+        host.assert_unchanged();
+    });
+}
+
+#[test]
+fn runs_share_a_root_and_an_escape_stays_while_one_needs_it() {
+    with_disk(|sandbox, assert_clean| {
+        let wait_for = |file: &str| {
+            reckless(
+                sandbox,
+                &format!("until [ -e /sub/{file} ]; do sleep 0.02; done; cat /run/escaped/canary"),
+            )
+        };
+        let mut first = Running::run(&[wait_for("first")], &[]);
+        let uid = first.line();
+        let mut second = Running::run(&[wait_for("second")], &[]);
+        second.line();
+        sh("touch data/disk/first");
+        first.finish().success().prints("a\n");
+        sh("touch data/disk/second");
+        second.finish().success().prints("a\n");
+        assert_clean(&uid);
+    });
+}
