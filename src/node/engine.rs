@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::control::{self, Holds};
 use super::events::Events;
@@ -91,12 +92,18 @@ pub struct Engine {
     pub tended_claims: Mutex<HashSet<String>>,
     /// Set once the engine is being taken down: no pod is made or replaced.
     pub closing: AtomicBool,
+    /// Ends the background tasks, once the engine has been dismantled.
+    pub gone: CancellationToken,
 }
 
 impl Engine {
     /// Makes the node, or takes over what an earlier process left of it.
     pub fn open(root: &Root, folder: Folder, options: &Options) -> Result<Arc<Self>> {
-        let opened = Self::assemble(root, folder, options)?;
+        let opened = Self::assemble(root, folder.clone(), options).inspect_err(|_| {
+            if matches!(folder.tenure, Tenure::ThrowAway(_)) && !folder.pods().exists() {
+                let _ = folder.remove();
+            }
+        })?;
         if let Err(error) = opened.prepare_nodes() {
             if opened.store.list::<Pod>().is_empty() {
                 opened.dismantle()?;
@@ -164,6 +171,7 @@ impl Engine {
                 workers: Mutex::default(),
                 tended_claims: Mutex::default(),
                 closing: AtomicBool::new(false),
+                gone: CancellationToken::new(),
             }
         }))
     }
@@ -280,12 +288,12 @@ impl Engine {
         let engine = self.clone();
         let mut changes = self.store.watch(Kind::ALL).and(&self.drivers.changed);
         let mut due = self.reconcile();
-        tokio::spawn(async move {
+        tokio::spawn(self.gone.clone().run_until_cancelled_owned(async move {
             loop {
                 changes.next_before(due).await;
                 due = engine.reconcile();
             }
-        });
+        }));
         registered
     }
 
@@ -314,6 +322,7 @@ impl Engine {
 
     /// Removes the mounts and the network. No pod may be running.
     pub fn dismantle(&self) -> Result<()> {
+        self.gone.cancel();
         let network = self.network.remove();
         for node in &self.nodes {
             self.tree(node).map_or(Ok(()), |tree| tree.release())?;

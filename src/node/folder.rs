@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
@@ -50,11 +51,12 @@ impl Tenure {
     }
 }
 
-/// Is locked for as long as this value exists.
+/// Is locked until [`Folder::unlock`], or the end of the process.
+#[derive(Clone)]
 pub struct Folder {
     pub tenure: Tenure,
     pub dir: PathBuf,
-    _lock: File,
+    lock: Arc<File>,
 }
 
 impl Folder {
@@ -78,9 +80,13 @@ impl Folder {
             if fs::metadata(&dir)
                 .is_ok_and(|now| lock.metadata().is_ok_and(|held| held.ino() == now.ino()))
             {
-                return Ok(Some(Self { tenure: tenure.clone(), dir, _lock: lock }));
+                return Ok(Some(Self { tenure: tenure.clone(), dir, lock: Arc::new(lock) }));
             }
         }
+    }
+
+    pub fn unlock(&self) -> Result<()> {
+        Ok(self.lock.unlock()?)
     }
 
     pub fn keep(&self) -> Keep {

@@ -100,7 +100,7 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
     wound_up
         .map_err(|error| started.err().unwrap_or(error))
         .context("not every volume could be released")?;
-    if keep_claims { Ok(()) } else { engine.folder.remove() }
+    if keep_claims { engine.folder.unlock() } else { engine.folder.remove() }
 }
 
 /// Keeps what it takes to start a named run's drivers again, since only they can delete its volumes.

@@ -46,7 +46,7 @@ pub fn watch_if_needed(engine: &Arc<Engine>, node: &Node, pod: &Pod) {
     }
     let (engine, name) = (engine.clone(), node.name().to_owned());
     tokio::spawn(async move {
-        if let Err(error) = watch(&engine, &name).await {
+        if let Some(Err(error)) = engine.gone.run_until_cancelled(watch(&engine, &name)).await {
             report::warning(error.context(format!("no more drivers can register on node {name}")));
         }
     });

@@ -208,13 +208,14 @@ fn review_waits(
     has_foreground: bool,
 ) -> Result<Option<Instant>> {
     let mut waits = engine.waits.all();
+    for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.awaited == Some(Awaited::Retry)) {
+        doubts.mention(key, &format!("{}; trying again", wait.message), report::warning);
+    }
     waits.retain(|(key, step, _)| key.kind == Kind::Pod && *step != Step::Undo);
     let mut due = Vec::new();
     for (key, _, wait) in waits.iter().filter(|(_, step, _)| !matches!(step, Step::Restart(_))) {
         match wait.since + WORTH_A_NOTICE {
-            _ if wait.awaited == Some(Awaited::Retry) => {
-                doubts.mention(key, &format!("{}; trying again", wait.message), report::warning)
-            }
+            _ if wait.awaited == Some(Awaited::Retry) => {}
             soon if soon > Instant::now() => due.push(soon),
             _ if engine.has_prospect(key, wait) => {
                 doubts.mention(key, &format!("waiting: {}", wait.message), report::notice)

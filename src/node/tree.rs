@@ -3,6 +3,7 @@
 //! A mount is put together in a private place, gets its own propagation and then `rshared`, as in
 //! kind, and is moved into the tree last. Running pods therefore see it arrive whole.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -39,6 +40,8 @@ struct Placed {
     beneath: Option<u64>,
     /// Its name in the ledger, in case it lies inside a Bidirectional one.
     owner: String,
+    /// Whether the mount point was made for it.
+    made_point: bool,
 }
 
 impl Tree<'_> {
@@ -136,6 +139,7 @@ impl Tree<'_> {
             "it would hide the whole node; choose another containerPath"
         );
         let target = self.files.locate(&node_path);
+        let made_point = !target.exists();
         linux::create_mount_point(&target, source.is_dir())?;
         ensure!(
             target.is_dir() == source.is_dir(),
@@ -160,6 +164,7 @@ impl Tree<'_> {
             beneath: mount::id_at(&target),
             target: target.clone(),
             owner: owner.clone(),
+            made_point,
         });
         state::write_json(&self.record(), placed, Keep::Crash)?;
         let expected = escape.map(|escape| self.ledger.expect(&owner, &[escape])).transpose()?;
@@ -174,6 +179,13 @@ impl Tree<'_> {
             && mount::is_mount_point(&placed.target)?
         {
             mount::detach(&placed.target)?;
+        }
+        // A pod's copy that has mounts of its own is not reached by the unmount, but goes with this.
+        if placed.made_point
+            && fs::remove_dir(&placed.target).is_err()
+            && fs::metadata(&placed.target).is_ok_and(|file| file.is_file() && file.len() == 0)
+        {
+            let _ = fs::remove_file(&placed.target);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! happen, and removed when their owner ends. Owners in several runs may stack mounts at one place,
 //! so all runs keep one ledger, and a mount goes only when those on top of it have gone.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::linux::{self, mount};
+use crate::linux::{self, mount, mountinfo};
 use crate::report;
 use crate::state::{self, Keep};
 
@@ -28,7 +29,7 @@ pub struct Ledger {
     file: PathBuf,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Entry {
     owner: String,
     /// The boot and the mount namespace in which the ids below mean something.
@@ -36,9 +37,10 @@ struct Entry {
     target: PathBuf,
     /// The file that the escaped mount shows.
     source: Option<FileId>,
-    /// The mount that was on top at `target` before the escape, and after it.
+    /// The mount that was on top at `target` before the escape.
     before: Option<u64>,
-    after: Option<u64>,
+    /// The escaped mount, once it has been seen.
+    id: Option<u64>,
     released: bool,
 }
 
@@ -48,6 +50,7 @@ type FileId = (u32, u32, u64);
 pub struct Expected {
     ledger: Ledger,
     owner: String,
+    earlier_mounts: HashSet<u64>,
     _lock: File,
 }
 
@@ -65,11 +68,12 @@ impl Ledger {
             target: target.clone(),
             source: file_id(source),
             before: mount::id_at(target),
-            after: None,
+            id: None,
             released: false,
         }));
         self.write(&entries)?;
-        Ok(Expected { ledger: self.clone(), owner: owner.to_owned(), _lock: lock })
+        let earlier_mounts = mountinfo::own()?.iter().map(|mount| mount.id).collect();
+        Ok(Expected { ledger: self.clone(), owner: owner.to_owned(), earlier_mounts, _lock: lock })
     }
 
     /// Removes the escapes of `owner`, and those that waited for them.
@@ -78,20 +82,44 @@ impl Ledger {
             return Ok(());
         }
         let _lock = self.lock()?;
-        let mut kept: Vec<Entry> = Vec::new();
-        let here = world();
-        for mut entry in self.read()?.into_iter().rev() {
-            entry.released |= entry.owner == owner;
-            let is_covered =
-                kept.iter().any(|later| later.target == entry.target && later.world == here);
-            if !entry.released || (is_covered && entry.world == here) {
-                kept.push(entry);
-            } else if entry.world == here {
-                entry.undo()?;
-            }
+        let (mut entries, here) = (self.read()?, world());
+        let known: HashSet<u64> = entries
+            .iter()
+            .filter(|entry| entry.world == here)
+            .filter_map(|entry| entry.id)
+            .collect();
+        for entry in entries.iter_mut().filter(|entry| entry.owner == owner) {
+            entry.released = true;
+            // After a crash in the middle of a start, what the mount shows has to vouch for it.
+            let top = mount::id_at(&entry.target)
+                .filter(|&top| Some(top) != entry.before && !known.contains(&top));
+            entry.id = entry.id.or(top);
         }
-        kept.reverse();
-        self.write(&kept)
+        entries.retain(|entry| !entry.released || entry.world == here);
+        while let Some(index) =
+            entries.iter().rposition(|entry| entry.released && entry.is_on_top())
+        {
+            mount::detach(&entries.remove(index).target)?;
+        }
+
+        let table = mountinfo::own()?;
+        let is_mounted = |entry: &Entry| {
+            table.iter().any(|mount| Some(mount.id) == entry.id && mount.point == entry.target)
+        };
+        let in_use: HashSet<PathBuf> = entries
+            .iter()
+            .filter(|entry| !entry.released)
+            .map(|entry| entry.target.clone())
+            .collect();
+        entries.retain(|entry| !entry.released || is_mounted(entry));
+        for Entry { target, .. } in entries.extract_if(.., |entry| !in_use.contains(&entry.target))
+        {
+            report::warning(format_args!(
+                "something else has been mounted on {}, so the volume that escaped there stays",
+                target.display()
+            ));
+        }
+        self.write(&entries)
     }
 
     fn lock(&self) -> Result<File> {
@@ -111,31 +139,37 @@ impl Ledger {
 }
 
 impl Expected {
+    /// Notes each escaped mount, and the copies that propagation has made of it elsewhere.
     pub fn happened(self) -> Result<()> {
+        let mut new = mountinfo::own()?;
+        new.retain(|mount| !self.earlier_mounts.contains(&mount.id));
         let mut entries = self.ledger.read()?;
-        for entry in entries.iter_mut().filter(|entry| entry.owner == self.owner) {
-            entry.after = mount::id_at(&entry.target);
+        for entry in entries.extract_if(.., |entry| entry.owner == self.owner).collect::<Vec<_>>() {
+            let top = mount::id_at(&entry.target);
+            let Some(top) = new.iter().find(|mount| Some(mount.id) == top) else { continue };
+            let is_copy = |mount: &&mountinfo::Mount| {
+                (mount.device, &mount.root, mount.shared) == (top.device, &top.root, top.shared)
+                    && self.earlier_mounts.contains(&mount.parent)
+                    && !mount.point.starts_with(self.ledger.file.with_file_name("nodes"))
+            };
+            let copies = new.iter().filter(|mount| mount.id == top.id || is_copy(mount));
+            entries.extend(copies.map(|copy| Entry {
+                target: copy.point.clone(),
+                id: Some(copy.id),
+                ..entry.clone()
+            }));
         }
         self.ledger.write(&entries)
     }
 }
 
 impl Entry {
-    /// Unmounts only what is known to be the escaped copy, never a mount of the host's.
-    fn undo(&self) -> Result<()> {
-        let top = mount::id_at(&self.target);
-        if top == self.before || !mount::is_mount_point(&self.target)? {
-            return Ok(());
-        }
-        if self.after.is_none_or(|after| top == Some(after)) && file_id(&self.target) == self.source
-        {
-            return mount::detach(&self.target);
-        }
-        let target = self.target.display();
-        report::warning(format_args!(
-            "something else has been mounted on {target}, so the volume that escaped there stays"
-        ));
-        Ok(())
+    /// Ids are reused, so what the mount shows has to match too.
+    fn is_on_top(&self) -> bool {
+        self.id.is_some()
+            && mount::id_at(&self.target) == self.id
+            && file_id(&self.target) == self.source
+            && mount::is_mount_point(&self.target).unwrap_or(false)
     }
 }
 

@@ -183,7 +183,7 @@ fn extra_mounts_change_on_a_running_node() {
         let node = serve(&["--config", &config]);
         assert_eq!(sh("cat /proc/self/mountinfo | grep -v rootfs"), mounts);
         ctl("node mount rm kind-control-plane /mnt/data");
-        assert_eq!(exec("test", "ls /v/data"), "");
+        assert_eq!(exec("test", "ls /v"), "");
         try_ctl("node mount rm kind-control-plane /mnt/data").exits(1).says("no extra mount");
 
         ctl("node mount add kind-control-plane data /mnt/data --propagation Bidirectional");

@@ -334,11 +334,34 @@ fn a_state_folder_on_overlayfs_works() {
 }
 
 #[test]
-fn both_runtimes_work_on_cgroup_v2() {
+fn runc_works_on_cgroup_v2() {
     with_busybox(|_| {
         sh("umount -R /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup");
-        for runtime in ["crun", "runc"] {
-            crate::conformance::check_runs(&["--runtime", runtime, "--network", "none"]);
+        let output = run(&[simple("p", "grep ^0 /proc/self/cgroup")], &["--runtime", "runc"]);
+        output.success().prints("0::/\n");
+
+        // Where cgroup v1 has the memory controller, v2 lacks it, and the limit has to be refused.
+        let limits = json!({"resources": {"limits": {"memory": "64Mi"}}});
+        let limited = run(
+            &[pod("p", &[container("c", "cat /sys/fs/cgroup/memory.max", limits)], json!({}))],
+            &["--runtime", "runc"],
+        );
+        if fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap().contains("memory") {
+            limited.success().prints("67108864\n");
+        } else {
+            limited.exits(125).says("memory controller");
         }
+    });
+}
+
+#[test]
+fn pods_see_the_same_under_crun() {
+    with_busybox(|_| {
+        // crun refuses a machine that has both versions of cgroups.
+        sh("[ -e /sys/fs/cgroup/unified/cgroup.procs ] || exit 0
+            mkdir v1; mount -t tmpfs v1 v1
+            for c in $(ls /sys/fs/cgroup | grep -v unified); do mkdir v1/$c; mount --bind /sys/fs/cgroup/$c v1/$c; done
+            umount -R /sys/fs/cgroup; mount --rbind v1 /sys/fs/cgroup");
+        crate::conformance::check_runs(&["--runtime", "crun", "--network", "none"]);
     });
 }

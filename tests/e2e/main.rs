@@ -5,6 +5,8 @@
 mod check;
 mod conformance;
 mod crash;
+mod csi;
+mod csi_kubelet;
 mod doctor;
 mod explain;
 mod findings;

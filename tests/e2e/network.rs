@@ -34,7 +34,7 @@ fn pods_reach_each_other_and_the_outside_and_the_bridge_goes_with_the_node() {
             )
         };
         apply(&[web("web"), pod("client", &[container("c", FOREVER, json!({}))], json!({}))]);
-        ["web", "client"].map(ready);
+        ["web", "client"].into_iter().for_each(ready);
         let address = field("pod/web", ".status.podIP");
         assert_eq!(exec("client", &format!("wget -qO- {address} 192.168.77.2")), "web\noutside\n");
         assert_eq!(

@@ -176,7 +176,7 @@ impl Running {
 /// What a node must leave as it found it.
 #[derive(Debug, PartialEq)]
 pub struct Host {
-    mounts: String,
+    mounts: BTreeSet<String>,
     processes: BTreeSet<String>,
     interfaces: String,
     runs: Vec<String>,
@@ -195,7 +195,11 @@ impl Host {
         };
         Self {
             interfaces: sh("ip -o link | cut -d: -f2"),
-            mounts: fs::read_to_string("/proc/self/mountinfo").unwrap(),
+            mounts: fs::read_to_string("/proc/self/mountinfo")
+                .unwrap()
+                .lines()
+                .map(String::from)
+                .collect(),
             processes: names("/proc")
                 .filter(|name| name.parse::<u32>().is_ok())
                 .filter_map(command)
@@ -207,10 +211,9 @@ impl Host {
     #[track_caller]
     pub fn assert_unchanged(&self) {
         let now = Self::now();
-        assert_eq!(
-            (&now.mounts, &now.interfaces, &now.runs),
-            (&self.mounts, &self.interfaces, &self.runs)
-        );
+        let changed: Vec<_> = now.mounts.symmetric_difference(&self.mounts).collect();
+        assert!(changed.is_empty(), "these mounts came or went: {changed:#?}");
+        assert_eq!((&now.interfaces, &now.runs), (&self.interfaces, &self.runs));
         // PID 1 may not have reaped an orphan yet.
         eventually("no process is left", || Self::now().processes.is_subset(&self.processes));
     }

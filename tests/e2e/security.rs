@@ -70,8 +70,8 @@ fn namespaces_are_the_pods_own_unless_it_asks() {
             [true, true, true]
         );
 
-        let first = container("a", "echo hello >/dev/shm/f; exec sleep 601", json!({}));
-        let wait = "until pkill -f '^sleep 601'; do sleep 0.02; done; cat /dev/shm/f; ls -A /proc/1/root/ 2>/dev/null; true";
+        let first = container("a", "echo hello >/dev/shm/f; exec cat", json!({"stdin": true}));
+        let wait = "until [ -e /dev/shm/f ] && killall cat 2>/dev/null; do sleep 0.02; done; cat /dev/shm/f; ls -A /proc/1/root/ 2>/dev/null; true";
         let pod = pod(
             "p",
             &[first, container("b", wait, json!({}))],

@@ -218,7 +218,7 @@ fn containers_outlive_the_node_and_nothing_is_lost() {
         let mut stays = pod_with(FOREVER, volumes.clone(), json!({"subPath": "sub"}));
         stays["metadata"]["name"] = "stays".into();
         apply(&[pod_with(script, volumes, json!({})), stays]);
-        ["test", "stays"].map(ready);
+        ["test", "stays"].into_iter().for_each(ready);
         exec("stays", "echo kept >/memory/f");
         eventually("the roots are out of the host's table", || {
             !sh("cat /proc/self/mountinfo").contains("rootfs ")

@@ -46,7 +46,7 @@ fn with_disk(body: impl FnOnce(&Sandbox, &dyn Fn(&str))) {
 fn after_success_failure_and_ctrl_c() {
     with_disk(|sandbox, assert_clean| {
         assert_clean(
-            &run(&[reckless(sandbox, "true")], &[]).success().says("Kubernetes would").stdout,
+            &run(&[reckless(sandbox, "true")], &[]).success().says("on Kubernetes").stdout,
         );
         assert_clean(&run(&[reckless(sandbox, "exit 2")], &[]).exits(2).stdout);
         let mut running = Running::run(&[reckless(sandbox, "sleep 600")], &[]);
@@ -111,7 +111,7 @@ fn a_dead_or_stalled_fuse_mount_in_an_empty_dir_holds_nothing_up() {
         sandbox.load_image(BUSYBOX, &["bindfs"]);
         let host = Host::now();
         let mount = json!({"mountPropagation": "Bidirectional"});
-        let dead = "mkdir /v/m; bindfs /etc /v/m; pkill -9 bindfs; ! ls /v/m";
+        let dead = "mkdir /v/m; bindfs /etc /v/m; killall -9 bindfs; while ls /v/m/passwd >/dev/null; do sleep 0.02; done";
         run(&[pod_with(dead, json!([{"name": "v"}]), mount.clone())], &[])
             .success()
             .says("not connected");

@@ -165,7 +165,8 @@ impl Worker {
                 spec.name,
                 destination.display()
             );
-            self.engine.events.warn(&self.key, "MountEscapes", message);
+            // `check`'s findings have told the user already.
+            self.engine.events.record(&self.key, true, "MountEscapes", message);
         }
         (!escapes.is_empty()).then(|| self.engine.ledger.expect(&container.id, escapes)).transpose()
     }

@@ -1,0 +1,446 @@
+//! CSI volumes on the local node, against the test driver.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::pods::{
+    Host, Running, claim, container, merged, object, of_claim, pod, pod_with, run, with_busybox,
+    workload,
+};
+use crate::sandbox::{Sandbox, eventually, mountlet, sh};
+use crate::serve::{FOREVER, apply, ctl, exec, ready, serve};
+use crate::test_driver::{self, DRIVER, TestDriver};
+
+const PUBLISH: &str = "NodePublishVolume";
+const UNPUBLISH: &str = "NodeUnpublishVolume";
+const WHOLE_LIFE: [&str; 8] = [
+    "CreateVolume",
+    "ControllerPublishVolume",
+    "NodeStageVolume",
+    PUBLISH,
+    UNPUBLISH,
+    "NodeUnstageVolume",
+    "ControllerUnpublishVolume",
+    "DeleteVolume",
+];
+const EVERYTHING: [&str; 3] = ["--controller", "--attach", "--stage"];
+
+/// Checks at the end that the host is as it was.
+fn with_driver(body: impl FnOnce(&Sandbox, &TestDriver)) {
+    with_busybox(|sandbox| {
+        mountlet(&["image", "load", &test_driver::image(sandbox)]).success();
+        let host = Host::now();
+        body(sandbox, &TestDriver::new(sandbox, DRIVER));
+        mountlet(&["prune", "--serve"]).success();
+        host.assert_unchanged();
+    });
+}
+
+fn deployed(driver: &TestDriver, flags: &[&str]) -> Value {
+    driver.manifest(flags, json!({})).into()
+}
+
+fn inline(script: &str) -> Value {
+    pod_with(script, json!([{"name": "v", "csi": {"driver": DRIVER}}]), json!({}))
+}
+
+fn claimed(script: &str) -> [Value; 3] {
+    [
+        object("StorageClass", "csi", json!({"provisioner": DRIVER})),
+        claim("data", json!({"storageClassName": "csi"})),
+        pod_with(script, json!([of_claim("v", "data")]), json!({})),
+    ]
+}
+
+/// The calls that concern volumes, which are then forgotten.
+fn take_calls(driver: &TestDriver) -> Vec<String> {
+    let calls = driver
+        .calls()
+        .into_iter()
+        .map(|(method, _)| method)
+        .filter(|method| method.ends_with("Volume"))
+        .collect();
+    fs::write(driver.data.join("calls.jsonl"), "").unwrap();
+    calls
+}
+
+#[test]
+fn inline_volumes_are_distinct_and_get_only_publish_and_unpublish() {
+    with_driver(|_, driver| {
+        let same = json!({"driver": DRIVER, "nodePublishSecretRef": {"name": "login"}});
+        let volumes = json!([{"name": "a", "csi": same}, {"name": "b", "csi": same}]);
+        let secret = object("Secret", "login", json!({"stringData": {"token": "not-for-traces"}}));
+        let objects = [
+            deployed(driver, &EVERYTHING),
+            pod_with("touch /a/f; ls /a /b", volumes, json!({})),
+            secret.clone(),
+        ];
+        run(&objects, &["--trace-csi", "trace"]).success().prints("/a:\nf\n\n/b:\n");
+        assert_eq!(driver.requests(PUBLISH)[0]["secrets"]["token"], "not-for-traces");
+        assert_eq!(take_calls(driver), [PUBLISH, PUBLISH, UNPUBLISH, UNPUBLISH]);
+        let trace = fs::read_to_string("trace").unwrap();
+        let lines: Vec<Value> = trace.lines().map(|line| line.parse().unwrap()).collect();
+        assert!(
+            lines.iter().all(|line| line["duration_ms"].is_number())
+                && trace.contains(PUBLISH)
+                && !trace.contains("not-for-traces")
+        );
+
+        let elsewhere = merged(secret, json!({"metadata": {"namespace": "other"}}));
+        run(&[objects[0].clone(), objects[1].clone(), elsewhere], &[])
+            .exits(125)
+            .says("Secret \"login\" not found");
+    });
+}
+
+#[test]
+fn lifecycle_modes_are_enforced_both_ways() {
+    with_driver(|_, driver| {
+        let with_modes = |modes: Value| {
+            Value::from(driver.manifest(&["--controller"], json!({"volumeLifecycleModes": modes})))
+        };
+        run(&[with_modes(json!([])), inline("true")], &[]).exits(125).says("Ephemeral");
+        run(&[&[with_modes(json!(["Ephemeral"]))][..], &claimed("true")].concat(), &[])
+            .exits(125)
+            .says("Persistent");
+        assert_eq!(take_calls(driver), ["CreateVolume", "DeleteVolume"]);
+
+        let mut typo = claimed("true");
+        typo[0]["provisioner"] = "typo.example.com".into();
+        run(&[&[deployed(driver, &[])][..], &typo].concat(), &[])
+            .exits(125)
+            .says("typo.example.com has not registered");
+    });
+}
+
+#[test]
+fn only_an_uncertain_publish_is_followed_by_an_unpublish() {
+    with_driver(|_, driver| {
+        let objects = [deployed(driver, &[]), inline("echo ran")];
+        for code in 1..=16 {
+            driver.set_fault(PUBLISH, json!({"code": code, "message": "injected"}));
+            let running = Running::run(&objects, &[]);
+            eventually("the error is shown", || running.stderr().contains("injected"));
+            // An interrupt in the middle of a call would make that one uncertain.
+            eventually("the pauses are long", || driver.requests(PUBLISH).len() >= 3);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            running.stop(Signal::INT).exits(130).prints("");
+            let undone = take_calls(driver).last().unwrap() == UNPUBLISH;
+            assert_eq!(undone, [1, 4, 8, 10, 14].contains(&code), "code {code}");
+        }
+        driver.set_fault(PUBLISH, json!({"code": 14, "times": 2, "after": true}));
+        driver.set_fault(UNPUBLISH, json!({"code": 5, "times": 1}));
+        run(&objects, &[]).success().prints("ran\n");
+        assert_eq!(take_calls(driver), [PUBLISH, PUBLISH, PUBLISH, UNPUBLISH, UNPUBLISH]);
+    });
+}
+
+#[test]
+fn a_driver_that_hangs_holds_up_no_other_pod_and_is_named_at_the_timeout() {
+    with_driver(|_, driver| {
+        driver.set_fault(PUBLISH, json!({"hang": true}));
+        let other =
+            pod("other", &[container("c", "sleep 1; echo unhindered", json!({}))], json!({}));
+        let output = run(
+            &[deployed(driver, &[]), inline("true"), other],
+            &["--no-prefix", "--start-timeout", "8s"],
+        );
+        output
+            .exits(125)
+            .prints("unhindered\n")
+            .says(&format!("waiting for the CSI driver {DRIVER}"));
+        assert_eq!(take_calls(driver), [PUBLISH, UNPUBLISH]);
+    });
+}
+
+#[test]
+fn a_claim_goes_through_its_whole_life_and_is_staged_once() {
+    with_driver(|_, driver| {
+        let objects = [
+            &[deployed(driver, &[&EVERYTHING[..], &["--topology=zone=a"]].concat())][..],
+            &claimed("touch /v/f"),
+        ]
+        .concat();
+        run(&objects, &[]).success();
+        assert_eq!(
+            driver.requests("CreateVolume")[0]["accessibility_requirements"]["preferred"][0]["segments"]
+                ["zone"],
+            "a"
+        );
+        assert_eq!(take_calls(driver), WHOLE_LIFE);
+
+        let mut pair = objects.clone();
+        pair[3] = pod_with(
+            "touch /v/$HOSTNAME; until [ -e /v/test -a -e /v/twin ]; do sleep 0.02; done",
+            json!([of_claim("v", "data")]),
+            json!({}),
+        );
+        pair.push(merged(
+            pair[3].clone(),
+            json!({"metadata": {"name": "twin"}, "spec": {"nodeSelector": {"zone": "a"}}}),
+        ));
+        run(&pair, &[]).success();
+        assert_eq!(
+            take_calls(driver),
+            [&WHOLE_LIFE[..4], &[PUBLISH, UNPUBLISH], &WHOLE_LIFE[4..]].concat()
+        );
+
+        let mut retained = objects;
+        retained[1]["reclaimPolicy"] = "Retain".into();
+        run(&retained, &[]).success().says("keeps the volume");
+        assert_eq!(take_calls(driver), WHOLE_LIFE[..7]);
+    });
+}
+
+#[test]
+fn a_named_run_keeps_its_volume_until_prune_starts_the_driver_to_delete_it() {
+    with_driver(|_, driver| {
+        let objects =
+            [&[deployed(driver, &["--controller"])][..], &claimed("echo >>/v/n; wc -l </v/n")]
+                .concat();
+        run(&objects, &["--name", "kept"]).success().prints("1\n");
+        run(&objects, &["--name", "kept"]).success().prints("2\n");
+        mountlet(&["prune", "--name", "kept"]).success();
+        assert_eq!(
+            take_calls(driver),
+            ["CreateVolume", PUBLISH, UNPUBLISH, PUBLISH, UNPUBLISH, "DeleteVolume"]
+        );
+    });
+}
+
+#[test]
+fn a_stateful_set_gets_raw_block_volumes() {
+    with_driver(|_, driver| {
+        let device = json!({"volumeDevices": [{"name": "disk", "devicePath": "/dev/disk"}]});
+        let script = format!(
+            "echo $HOSTNAME | dd of=/dev/disk conv=fsync 2>/dev/null; head -c 4 /dev/disk; {FOREVER}"
+        );
+        let template = claim("disk", json!({"storageClassName": "csi", "volumeMode": "Block"}));
+        let set = workload(
+            "StatefulSet",
+            &pod("s", &[container("c", &script, device)], json!({})),
+            json!({"replicas": 2, "volumeClaimTemplates": [template]}),
+        );
+        let running = Running::run(
+            &[deployed(driver, &EVERYTHING), claimed("")[0].clone(), set],
+            &["--verbose"],
+        );
+        eventually("both have written", || {
+            ["[s-0/c] s-0", "[s-1/c] s-1"].iter().all(|line| running.stderr().contains(line))
+        });
+        running.stop(Signal::INT).success();
+        assert_eq!(driver.requests("DeleteVolume").len(), 2);
+    });
+}
+
+#[test]
+fn controller_sidecars_are_skipped_and_their_calls_go_to_their_socket() {
+    with_driver(|_, driver| {
+        let mounts = json!([{"name": "socket", "mountPath": "/csi/"}, {"name": "data", "mountPath": "/data"}]);
+        let arguments = [
+            format!("--name={DRIVER}"),
+            "--socket=/csi/c.sock".into(),
+            "--data=/data".into(),
+            "--controller".into(),
+            "--attach".into(),
+        ];
+        let plugin = json!({"name": "plugin", "image": test_driver::IMAGE, "args": arguments, "volumeMounts": mounts});
+        let sidecar = |name: &str, args: Value| {
+            let env = json!([{"name": "ADDRESS", "value": "unix:///csi/c.sock"}]);
+            json!({"name": name, "image": format!("127.0.0.1:9/any/csi-{name}:v9"), "args": args, "env": env, "volumeMounts": mounts})
+        };
+        let containers = [
+            sidecar(
+                "provisioner",
+                json!(["-csi-address=$(ADDRESS)", "--timeout", "1s", "--extra-create-metadata"]),
+            ),
+            sidecar("attacher", json!(["--csi-address", "/csi/c.sock"])),
+            sidecar("resizer", json!([])),
+            plugin,
+        ];
+        let volumes = json!([{"name": "socket"}, crate::pods::host_path("data", &driver.data)]);
+        let controller = workload(
+            "Deployment",
+            &pod("controller", &containers, json!({"volumes": volumes})),
+            json!({}),
+        );
+        let node_plugin = driver.manifest(&[], json!({"attachRequired": true}));
+        driver.set_fault("CreateVolume", json!({"hang": true, "times": 1}));
+        let output = run(&[&[node_plugin.into(), controller][..], &claimed("true")].concat(), &[]);
+        output.success().says("skipped attacher, provisioner, resizer").says("no answer within 1s");
+        assert_eq!(
+            driver.requests("CreateVolume")[1]["parameters"]["csi.storage.k8s.io/pvc/name"],
+            "data"
+        );
+        assert_eq!(take_calls(driver)[1..], [0, 1, 3, 4, 6, 7].map(|step| WHOLE_LIFE[step]));
+    });
+}
+
+#[test]
+fn a_driver_outside_any_pod_gets_paths_that_it_can_reach() {
+    with_driver(|sandbox, driver| {
+        let socket = sandbox.dir.join("csi.sock");
+        run(&[inline("true")], &["--csi-driver", "csi.sock"]).exits(125);
+        let mut command = std::process::Command::new(test_driver::program());
+        command
+            .args(["--name", DRIVER, "--write-files"])
+            .args(EVERYTHING)
+            .arg("--socket")
+            .arg(&socket)
+            .arg("--data")
+            .arg(&driver.data);
+        let mut process = command.spawn().unwrap();
+        eventually("it listens", || socket.exists());
+        run(&claimed("cat /v/publishes"), &["--csi-driver", "csi.sock"]).success();
+        assert_eq!(take_calls(driver), WHOLE_LIFE);
+        process.kill().and_then(|()| process.wait()).unwrap();
+    });
+}
+
+#[test]
+fn a_driver_that_needs_the_api_is_named_with_its_last_output() {
+    with_driver(|_, driver| {
+        let complaint = "unable to load in-cluster configuration, KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT must be defined";
+        let failing = driver.manifest(&[], json!({})).replace(
+            "        args:",
+            &format!("        command: [sh, -c, 'echo {complaint}; exit 1']\n        args:"),
+        );
+        run(&[failing.into(), inline("true")], &[])
+            .exits(125)
+            .says("needs the Kubernetes API")
+            .says(complaint);
+    });
+}
+
+#[test]
+fn a_pod_that_is_deleted_around_a_crash_is_still_unpublished_and_unstaged() {
+    with_driver(|_, driver| {
+        for (flags, hangs) in [
+            (&["--controller", "--no-mount", "--write-files"][..], UNPUBLISH),
+            (&EVERYTHING, "NodeUnstageVolume"),
+        ] {
+            let node = serve(&[]);
+            apply(&[&[deployed(driver, flags)][..], &claimed(FOREVER)].concat());
+            ready("test");
+            driver.set_fault(hangs, json!({"code": 14}));
+            ctl("delete pod/test pvc/data --wait=false");
+            eventually("the teardown is stuck", || ctl("get pod test").contains(hangs));
+            node.stop(Signal::KILL);
+            take_calls(driver);
+            driver.clear_fault(hangs);
+
+            let node = serve(&[]);
+            ctl("wait --for=delete pod/test pvc/data --timeout=90s");
+            let calls = take_calls(driver);
+            assert_eq!(
+                (calls[0].as_str(), calls.last().unwrap().as_str()),
+                (hangs, "DeleteVolume")
+            );
+            node.stop(Signal::TERM);
+            ctl("prune --serve");
+        }
+    });
+}
+
+#[test]
+fn a_killed_run_still_gets_its_whole_teardown() {
+    with_driver(|_, driver| {
+        let mut running = Running::run(
+            &[&[deployed(driver, &EVERYTHING)][..], &claimed("echo up; sleep 600")].concat(),
+            &[],
+        );
+        assert_eq!(running.line(), "up");
+        running.stop(Signal::KILL);
+        mountlet(&["prune"]).success();
+        assert_eq!(take_calls(driver), WHOLE_LIFE);
+    });
+}
+
+#[test]
+fn a_failed_republish_keeps_the_volume_and_a_new_driver_pod_carries_on() {
+    with_driver(|_, driver| {
+        let node = serve(&[]);
+        let secret = |text: &str| object("Secret", "login", json!({"stringData": {"key": text}}));
+        let user = pod_with(
+            FOREVER,
+            json!([{"name": "v", "csi": {"driver": DRIVER, "nodePublishSecretRef": {"name": "login"}}}]),
+            json!({}),
+        );
+        apply(&[
+            driver.manifest(&["--write-files"], json!({"requiresRepublish": true})).into(),
+            secret("one"),
+            user,
+        ]);
+        ready("test");
+        driver.set_fault(PUBLISH, json!({"code": 13, "message": "injected"}));
+        apply(&[secret("two")]);
+        eventually("a republish has failed", || node.stderr().contains("injected"));
+        assert_eq!(exec("test", "cat /v/secrets/key"), "one");
+
+        ctl(&format!("delete pods -l app={DRIVER}"));
+        driver.clear_fault(PUBLISH);
+        eventually("the new content arrives", || exec("test", "cat /v/secrets/key") == "two");
+        ctl("delete pod test");
+        assert_eq!(take_calls(driver).last().unwrap(), UNPUBLISH);
+        node.stop(Signal::TERM);
+    });
+}
+
+#[test]
+fn a_driver_that_mounts_again_is_named_and_its_mounts_do_not_multiply() {
+    with_driver(|_, driver| {
+        let running = Running::run(
+            &[
+                driver.manifest(&["--mount-again"], json!({"requiresRepublish": true})).into(),
+                inline(FOREVER),
+            ],
+            &[],
+        );
+        eventually("it has published three times", || driver.requests(PUBLISH).len() >= 3);
+        eventually("one mount is left", || {
+            sh("grep -c '~csi/v/mount ' /proc/self/mountinfo") == "1\n"
+        });
+        running.stop(Signal::INT).says(&format!("driver {DRIVER} mounted"));
+    });
+}
+
+#[test]
+fn a_mount_that_stays_in_the_drivers_container_does_not_start_the_pod() {
+    with_driver(|_, driver| {
+        let careless =
+            driver.manifest(&[], json!({})).replace(", mountPropagation: Bidirectional", "");
+        run(&[careless.into(), inline("echo started")], &[])
+            .exits(125)
+            .prints("")
+            .says("stayed inside")
+            .says(DRIVER);
+        assert_eq!(take_calls(driver).last().unwrap(), UNPUBLISH);
+    });
+}
+
+#[test]
+fn a_mount_that_the_driver_leaves_costs_no_data() {
+    with_driver(|_, driver| {
+        let mut objects = [
+            &[deployed(driver, &["--controller", "--leave-mount"])][..],
+            &claimed("echo precious >/v/f"),
+        ]
+        .concat();
+        objects[1]["reclaimPolicy"] = "Retain".into();
+        run(&objects, &[]).success().says("but left");
+        assert_eq!(sh(&format!("cat {DRIVER}/volumes/*/files/f")), "precious\n");
+    });
+}
+
+#[test]
+fn a_driver_that_never_unpublishes_costs_no_data() {
+    with_driver(|_, driver| {
+        driver.set_fault(UNPUBLISH, json!({"code": 13, "message": "injected"}));
+        let objects =
+            [&[deployed(driver, &["--controller"])][..], &claimed("echo precious >/v/f")].concat();
+        run(&objects, &["--start-timeout", "6s"]).exits(125).says("giving up").says("injected");
+        assert_eq!(sh(&format!("cat {DRIVER}/volumes/*/files/f")), "precious\n");
+    });
+}
