@@ -35,13 +35,14 @@ impl Client {
         Self(Arc::new(Shared { socket, trace, open: Mutex::default() }))
     }
 
-    /// Sends `request` once. Dropping the future cancels the call, and leaves no trace of it.
+    /// Sends `request` once. Dropping the future cancels the call.
     pub async fn call<R: Call>(
         &self,
         request: R,
         timeout: Duration,
     ) -> Result<R::Response, CallError> {
         let (time, start) = (SystemTime::now(), Instant::now());
+        let mut traced = Traced { trace: self.0.trace.as_ref(), time, start, request: &request };
         let exchange = async { self.connect().await?.call(R::PATH, &request, Some(timeout)).await };
         let late = || {
             let timeout = humantime::format_duration(timeout);
@@ -59,9 +60,7 @@ impl Client {
             code: status.code(),
             message: Secrets::of(&request).mask(status.message()),
         });
-        if let Some(trace) = &self.0.trace {
-            trace.record(time, start.elapsed(), &request, &outcome);
-        }
+        traced.record(&outcome);
         outcome
     }
 
@@ -81,6 +80,29 @@ impl Client {
         let connection = Connection::new(stream).await.with_context(cannot_connect)?;
         *open = Some((identity, connection.clone()));
         Ok(connection)
+    }
+}
+
+/// Writes a call to the trace once: when it ends, or when it is dropped.
+struct Traced<'a, R: Call> {
+    trace: Option<&'a Trace>,
+    time: SystemTime,
+    start: Instant,
+    request: &'a R,
+}
+
+impl<R: Call> Traced<'_, R> {
+    fn record(&mut self, outcome: &Result<R::Response, CallError>) {
+        if let Some(trace) = self.trace.take() {
+            trace.record(self.time, self.start.elapsed(), self.request, outcome);
+        }
+    }
+}
+
+impl<R: Call> Drop for Traced<'_, R> {
+    fn drop(&mut self) {
+        let message = "mountlet stopped waiting for the answer".to_owned();
+        self.record(&Err(CallError { path: R::PATH, code: Code::Cancelled, message }));
     }
 }
 

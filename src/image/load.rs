@@ -12,8 +12,8 @@ use super::oci::{self, Configuration, Descriptor, Document, NESTING_LIMIT};
 use super::reference::{Reference, Version};
 use super::store::{Store, Tag};
 
-const NAME_ANNOTATIONS: [&str; 2] =
-    ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+const WHOLE_NAME: &str = "io.containerd.image.name";
+const NAME_OR_TAG: &str = "org.opencontainers.image.ref.name";
 
 /// An image as an archive describes it.
 #[derive(Clone)]
@@ -125,7 +125,14 @@ fn list_oci(archive: &Archive) -> Result<Vec<Listed>> {
     // Entries with one label and different platforms are one image.
     let mut groups: Vec<(Option<String>, Vec<Descriptor>)> = Vec::new();
     for entry in entries {
-        let label = NAME_ANNOTATIONS.iter().find_map(|key| entry.annotations.get(*key)).cloned();
+        let whole = |name: &String| {
+            if name.contains(['/', ':']) { name.clone() } else { format!("{name}:latest") }
+        };
+        let label = entry
+            .annotations
+            .get(WHOLE_NAME)
+            .map(whole)
+            .or(entry.annotations.get(NAME_OR_TAG).cloned());
         match groups.iter_mut().find(|(other, _)| *other == label && entry.platform.is_some()) {
             Some((_, group)) => group.push(entry),
             None => groups.push((label, vec![entry])),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 use serde_json::Value;
@@ -25,11 +26,18 @@ use crate::report;
 use crate::state::Root;
 use crate::volume::{containers, spec_of};
 
+const ADOPTION: Duration = Duration::from_millis(300);
+
 /// Returns at SIGINT or SIGTERM. Pods go on running; a node without any is unmounted.
 pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
     let engine = Engine::open(root, lock(root).await?, options)?;
     engine.start().await?;
+    // So that the first `get` does not show a running pod as starting. One that is not ready may never be.
+    let workers = engine.all_workers();
+    let _ = tokio::time::timeout(ADOPTION, join_all(workers.iter().map(|worker| worker.adopted())))
+        .await;
+    drop(workers);
     let path = root.path().join(SOCKET);
     let listener = listen(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
     announce_ready();

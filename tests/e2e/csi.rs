@@ -145,13 +145,14 @@ fn a_driver_that_hangs_holds_up_no_other_pod_and_is_named_at_the_timeout() {
             pod("other", &[container("c", "sleep 1; echo unhindered", json!({}))], json!({}));
         let output = run(
             &[deployed(driver, &[]), inline("true"), other],
-            &["--no-prefix", "--start-timeout", "8s"],
+            &["--no-prefix", "--start-timeout", "8s", "--trace-csi", "trace"],
         );
         output
             .exits(125)
             .prints("unhindered\n")
             .says(&format!("waiting for the CSI driver {DRIVER}"));
         assert_eq!(take_calls(driver), [PUBLISH, UNPUBLISH]);
+        assert!(fs::read_to_string("trace").unwrap().contains("Cancelled"));
     });
 }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::pods::{
     Host, Running, claim, container, host_path, object, of_claim, pod, pod_with, run, with_busybox,
 };
-use crate::sandbox::{BUSYBOX, mountlet, sh};
+use crate::sandbox::{mountlet, sh};
 
 #[test]
 fn a_network_namespace_that_a_pod_pins_is_usable_on_the_host() {
@@ -80,8 +80,9 @@ fn recursive_read_only_covers_submounts() {
 
 #[test]
 fn an_image_is_a_read_only_volume() {
-    with_busybox(|_| {
-        let volume = json!([{"name": "v", "image": {"reference": BUSYBOX}}]);
+    with_busybox(|sandbox| {
+        sandbox.load_image("bare-name", &[]);
+        let volume = json!([{"name": "v", "image": {"reference": "bare-name"}}]);
         run(&[pod_with("head -c 5 /v/etc/passwd; ! touch /v/f", volume.clone(), json!({}))], &[])
             .success()
             .prints("root:");

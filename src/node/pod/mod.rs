@@ -212,6 +212,20 @@ impl Worker {
         self.work.spawn_blocking(move || work(&worker)).await?
     }
 
+    /// Returns once the status shows the containers that an earlier process left running.
+    pub async fn adopted(&self) {
+        let names: Vec<String> =
+            self.state.borrow().containers.iter().map(|each| each.status.name.clone()).collect();
+        let running: Vec<usize> =
+            (0..names.len()).filter(|&index| self.running(&names[index]).is_some()).collect();
+        let is_known = |state: &State| {
+            running.iter().all(|&index| {
+                state.containers[index].status.ready || state.containers[index].concluded.is_some()
+            })
+        };
+        let _ = self.state.subscribe().wait_for(is_known).await;
+    }
+
     /// Whether it has finished and been torn down, so that only its logs are left.
     pub fn is_at_rest(&self) -> bool {
         self.state.borrow().at_rest

@@ -71,7 +71,11 @@ impl<'a> Prober<'a> {
 impl Worker {
     /// Returns only if the container has to be killed, with the grace period of the probe that says so.
     pub(super) async fn check_health(&self, index: usize, container: &Container) -> Option<i64> {
-        let (spec, started) = (self.container_spec(index), Instant::now());
+        let age = container.status().started.and_then(|at| at.elapsed().ok()).unwrap_or_default();
+        let (spec, started) = (
+            self.container_spec(index),
+            Instant::now().checked_sub(age).unwrap_or_else(Instant::now),
+        );
         let condemn = |error: anyhow::Error, probe: Option<&Probe>| {
             self.engine.events.warn(&self.key, "Killing", format_args!("{error:#}; stopping it"));
             probe.and_then(|probe| probe.termination_grace_period_seconds)
