@@ -93,8 +93,13 @@ impl Inside {
 
     /// Opens the top of a mount from [`Inside::table`], and makes sure that it is that one.
     pub fn open(self, wanted: &Mount) -> Result<OwnedFd> {
+        self.open_on(wanted, &wanted.point)
+    }
+
+    /// Opens `path`, and makes sure that it lies on `wanted`.
+    pub fn open_on(self, wanted: &Mount, path: &Path) -> Result<OwnedFd> {
         let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
-        let top = rustix::fs::openat2(CWD, &wanted.point, flags, Mode::empty(), resolve)?;
+        let top = rustix::fs::openat2(CWD, path, flags, Mode::empty(), resolve)?;
         let info = fs::read_to_string(format!("fdinfo/{}", top.as_raw_fd()))?;
         let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
         let is_same = id == Some(wanted.id) && detached::device_of(&top)? == wanted.device;

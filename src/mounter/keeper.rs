@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -126,7 +127,7 @@ impl Keeper {
         Ok(link)
     }
 
-    fn accept(&mut self, greeting: Greeting) -> (Option<u32>, BTreeMap<u32, std::os::fd::OwnedFd>) {
+    fn accept(&mut self, greeting: Greeting) -> (Option<u32>, BTreeMap<u32, OwnedFd>) {
         self.mounts.entrust(&greeting);
         self.is_running = greeting.running.is_some();
         self.supervisor = Some(greeting.supervisor);
@@ -263,8 +264,12 @@ impl Keeper {
         let volume = Arc::clone(&self.volume);
         volume.state.send_replace(State::Stopping("the utility is flushing".to_owned()));
         let live = self.mounts.live();
-        let may_hold_data = self.is_running && live.as_ref().is_none_or(|anchor| anchor.is_fuse);
-        let may_hold_data = may_hold_data && self.progress.unserved_since.is_none();
+        let may_hold_data = self.is_running
+            && match &live {
+                Some(anchor) => anchor.is_fuse && self.mounts.is_exposed(),
+                // An earlier driver got as far as the unmount.
+                None => self.progress.unserved_since.is_none(),
+            };
         let deadline = Instant::now() + volume.settings.flush_wait;
         if let Some(anchor) = live.filter(|_| may_hold_data) {
             let flush = tokio::task::spawn_blocking(move || anchor.flush());

@@ -100,6 +100,10 @@ impl Mounts {
         self.inner.lock().live.iter_mut().for_each(|live| live.is_exposed = true);
     }
 
+    pub fn is_exposed(&self) -> bool {
+        self.inner.lock().live.as_ref().is_some_and(|live| live.is_exposed)
+    }
+
     pub fn live(&self) -> Option<Arc<Anchor>> {
         self.inner.lock().live.as_ref().map(|live| Arc::clone(&live.anchor))
     }

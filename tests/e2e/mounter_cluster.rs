@@ -48,6 +48,7 @@ fn mounters_work_on_kubernetes() {
         cluster.a_driver_is_confined_to_its_node();
         cluster.open_files_outlive_the_driver_and_the_kubelet();
         cluster.volumes_heal();
+        cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();
         cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
         cluster.a_drain_finishes_with_the_last_writes_stored();
     });
@@ -254,6 +255,21 @@ impl Cluster<'_> {
             "{events}"
         );
         self.delete("pod/heal");
+    }
+
+    fn healing_before_linux_6_5_does_not_trip_the_kubelet(&self) {
+        sh(&format!("{SYSTEM} set env daemonset/mountlet-driver MOUNTLET_ASSUME_KERNEL=6.1"));
+        self.await_driver();
+        self.apply(&[demanding_pod("old", volume("plain", "heal"))]);
+        let (pod, count) = (Demanding::find("old"), own_mounts().len());
+        for _ in 0..3 {
+            Process::bindfs("heal").kill();
+            pod.assert_whole();
+            eventually("nothing piles up on the node", || own_mounts().len() == count);
+        }
+        pod.app.kill();
+        Demanding::find("old").assert_whole();
+        self.delete("pod/old");
     }
 
     fn a_pod_deleted_while_the_driver_is_down_leaves_nothing(&self) {

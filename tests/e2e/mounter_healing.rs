@@ -53,7 +53,13 @@ fn await_event(words: &str) {
 
 fn start_demanding(changes: Value) -> Demanding {
     apply(&[mounter("m", changes), demanding_pod("app", volume("m", "docs"))]);
+    await_ready();
     Demanding::find("app")
+}
+
+/// While a container starts, the node has some mounts more.
+fn await_ready() {
+    mountlet(&["wait", "pod/app", "--for=condition=Ready", "--timeout=90s"]).success();
 }
 
 /// Serves only while the share has no file `down`.
@@ -136,6 +142,7 @@ fn a_hundred_kills_cause_no_error_by_path_and_lose_no_synced_write() {
         let mounts = app["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
         mounts.push(json!({"name": "data", "mountPath": "/data-sub", "subPath": "sub"}));
         apply(&[mounter("m", json!({})), app]);
+        await_ready();
         let (layout, count) = (Process::app("app").layout(), own_mounts().len());
         let mut acknowledged = Vec::new();
         for round in 0..5 {
@@ -151,7 +158,7 @@ fn a_hundred_kills_cause_no_error_by_path_and_lose_no_synced_write() {
             app.kill();
         }
         assert_eq!(Process::app("app").read("/data-sub/inner"), "inner\n");
-        assert_eq!(own_mounts().len(), count);
+        eventually("no mount is left over", || own_mounts().len() == count);
         assert!(acknowledged.len() > 100);
         for name in acknowledged {
             assert_eq!(fs::read_to_string(format!("{SHARES}/docs/sub/{name}")).unwrap(), name);
@@ -347,15 +354,21 @@ fn before_linux_6_5_new_mounts_go_on_top_up_to_a_count() {
     with_bindfs(|_| {
         let serve = Serve::start(&[("MOUNTLET_ASSUME_KERNEL", "6.4")]);
         let pod = start_demanding(json!({}));
+        let stacked = || pod.app.layout().iter().filter(|it| it.starts_with("/data-sub ")).count();
+        let count = own_mounts().len();
         for healings in 1..=16 {
             Process::bindfs("docs").kill();
             fs::read_dir(pod.app.path("/data")).unwrap();
             pod.assert_whole();
-            assert_eq!(pod.peer.layout().len(), 1 + healings);
+            assert_eq!(stacked(), 1 + healings);
+ std::thread::sleep(Duration::from_millis(300)); assert_eq!(own_mounts().len(), count, "{:#?}", own_mounts()); //DBG
+            eventually("nothing piles up on the node", || own_mounts().len() == count);
         }
         Process::bindfs("docs").kill();
         await_event("healed 16 times");
-        assert_eq!(pod.peer.layout().len(), 17);
+        assert_eq!(stacked(), 17);
+        pod.app.kill();
+        Demanding::find("app").assert_whole();
         serve.finish();
     });
 }

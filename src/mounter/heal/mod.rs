@@ -3,24 +3,23 @@
 //! Nothing here may look into a dead mount: its calls are held back until this is done.
 
 mod replacement;
+mod swap;
 mod table;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio_util::sync::CancellationToken;
 
 use super::anchor::Anchor;
-use crate::linux::mount;
 use crate::linux::mount_namespace::{Inside, MountNamespace};
 use crate::linux::mountinfo::Mount;
 use replacement::Replacement;
+use swap::Method;
 use table::Table;
 
-/// Before Linux 6.5 a dead mount cannot be taken from under the new one. So many may pile up.
-const MOST_STACKED: usize = 16;
 /// Containers start and stop meanwhile, so passes are repeated until one finds nothing to do.
 const MOST_PASSES: usize = 8;
 const TRIES: usize = 2;
@@ -128,6 +127,11 @@ impl Healing {
         has_worked
     }
 
+    /// A folder to mount on, in a scratch namespace.
+    fn bench(&self) -> &Path {
+        self.live.path.parent().unwrap_or(&self.live.path)
+    }
+
     fn dead_anchor(&self, mount: &Mount) -> Option<&Anchor> {
         self.dead.iter().map(Arc::as_ref).find(|anchor| anchor.device == mount.device)
     }
@@ -159,31 +163,13 @@ impl Healing {
         old: &Mount,
     ) -> Result<Vec<String>> {
         ensure!(!namespace.is_foreign()?, "it is in another user namespace");
-        let under: Vec<&Mount> = table.under(old).collect();
-        // The new mount came by propagation, and the unmount did not, as this one has mounts in it.
-        let has_arrived = under.first().is_some_and(|it| it.device == self.live.device);
-        ensure!(
-            self.can_attach_beneath || under.len() < MOST_STACKED,
-            "it has been healed {MOST_STACKED} times, which is the limit before Linux 6.5; \
-             restart the pod"
-        );
+        let method = Method::choose(table, old, self.live.device, self.can_attach_beneath)?;
         let before = self.before.0.get(&namespace.id);
         let before = before.filter(|it| it.get(old.id).is_some_and(|it| it.device == old.device));
         let nested = before.unwrap_or(table).nested(old);
         let Replacement { tree, lost } = Replacement::build(self, old, &nested)?;
         ensure!(!self.cancelled.is_cancelled(), "the new utility has ended");
-        namespace.enter(|inside| {
-            let top = inside.open(old)?;
-            if !self.can_attach_beneath {
-                // Or the new mount would also go onto its slaves, without their flags.
-                inside.set_propagation(&top, mount::PRIVATE)?;
-                return tree.attach(&top).context("cannot mount on top of it");
-            }
-            if !has_arrived {
-                tree.attach_beneath(&top).context("cannot mount beneath it")?;
-            }
-            inside.detach(&top).context("cannot unmount it")
-        })?;
+        method.swap(namespace, old, &tree, self.bench())?;
         Ok(lost)
     }
 }

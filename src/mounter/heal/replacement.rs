@@ -44,11 +44,10 @@ impl Replacement {
             false => Part::of_node(healing, &node, inner, holds_any(inner)),
         };
         let parts: Vec<Result<Part>> = nested.iter().map(part_for).collect();
-        let bench = healing.live.path.parent().context("an anchor has a folder")?;
 
         // Before Linux 6.15, nothing can be mounted on a detached mount.
         in_scratch(|| {
-            top.mount.attach(mount::open_path(bench)?)?;
+            top.mount.attach(mount::open_path(healing.bench())?)?;
             let (mut placed, mut lost) = (Vec::new(), Vec::new());
             for (inner, part) in nested.iter().zip(parts) {
                 let way = inner.point.strip_prefix(&old.point)?;

@@ -1,0 +1,84 @@
+//! Puts one mount in the place of another, so that the folder below is never seen.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::Mode;
+
+use super::table::Table;
+use crate::linux::detached::Detached;
+use crate::linux::mount;
+use crate::linux::mount_namespace::{MountNamespace, in_scratch};
+use crate::linux::mountinfo::Mount;
+
+const MOST_STACKED: usize = 16;
+
+pub enum Method<'a> {
+    /// The new mount has come by propagation. The unmount has not, as the old one has mounts in it.
+    Uncover,
+    /// Since Linux 6.5.
+    Beneath,
+    /// A mount that arrives by propagation goes beneath one that is there, on any kernel. So where
+    /// the parent is shared, as the kubelet's folder is, the new one is mounted on a peer of it.
+    ByPeerOf(&'a Mount),
+    /// The old mount stays until its container ends.
+    OnTop,
+}
+
+impl<'a> Method<'a> {
+    pub fn choose(
+        table: &'a Table,
+        old: &'a Mount,
+        live_device: (u32, u32),
+        can_attach_beneath: bool,
+    ) -> Result<Self> {
+        let under: Vec<&Mount> = table.under(old).collect();
+        let shared_parent = table.get(old.parent).filter(|parent| parent.shared.is_some());
+        Ok(match (under.first(), shared_parent) {
+            (Some(next), _) if next.device == live_device => Self::Uncover,
+            _ if can_attach_beneath => Self::Beneath,
+            (None, Some(parent)) => Self::ByPeerOf(parent),
+            _ => {
+                ensure!(
+                    under.len() < MOST_STACKED,
+                    "it has been healed {MOST_STACKED} times, which is the limit before Linux 6.5; \
+                     restart the container"
+                );
+                Self::OnTop
+            }
+        })
+    }
+
+    pub fn swap(
+        self,
+        namespace: &MountNamespace,
+        old: &Mount,
+        new: &Detached,
+        bench: &Path,
+    ) -> Result<()> {
+        let top = namespace.enter(|inside| inside.open(old))?;
+        if let Self::ByPeerOf(parent) = self {
+            let folder = old.point.parent().zip(old.point.file_name());
+            let (folder, name) = folder.context("it is the root")?;
+            let peer =
+                namespace.enter(|inside| Ok(Detached::bind(inside.open_on(parent, folder)?)?))?;
+            in_scratch(|| {
+                peer.attach(mount::open_path(bench)?)?;
+                let point = rustix::fs::openat(&peer, name, mount::HANDLE, Mode::empty())?;
+                new.attach(point).context("cannot mount on a peer of its parent")
+            })?;
+        }
+        namespace.enter(|inside| {
+            match self {
+                Self::Uncover | Self::ByPeerOf(_) => {}
+                Self::Beneath => new.attach_beneath(&top).context("cannot mount beneath it")?,
+                Self::OnTop => {
+                    // Or the new mount would also go onto its slaves, without their flags.
+                    inside.set_propagation(&top, mount::PRIVATE)?;
+                    return new.attach(&top).context("cannot mount on top of it");
+                }
+            }
+            inside.detach(&top).context("cannot unmount it")
+        })
+    }
+}
