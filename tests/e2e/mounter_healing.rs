@@ -361,13 +361,13 @@ fn before_linux_6_5_new_mounts_go_on_top_up_to_a_count() {
             fs::read_dir(pod.app.path("/data")).unwrap();
             pod.assert_whole();
             assert_eq!(stacked(), 1 + healings);
- std::thread::sleep(Duration::from_millis(300)); assert_eq!(own_mounts().len(), count, "{:#?}", own_mounts()); //DBG
             eventually("nothing piles up on the node", || own_mounts().len() == count);
         }
         Process::bindfs("docs").kill();
         await_event("healed 16 times");
         assert_eq!(stacked(), 17);
         pod.app.kill();
+        pod.peer.kill();
         Demanding::find("app").assert_whole();
         serve.finish();
     });
