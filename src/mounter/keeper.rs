@@ -268,7 +268,7 @@ impl Keeper {
             && match &live {
                 Some(anchor) => anchor.is_fuse && self.mounts.is_exposed(),
                 // An earlier driver got as far as the unmount.
-                None => self.progress.unserved_since.is_none(),
+                None => !volume.folder.anchors().exists(),
             };
         let deadline = Instant::now() + volume.settings.flush_wait;
         if let Some(anchor) = live.filter(|_| may_hold_data) {

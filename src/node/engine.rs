@@ -148,7 +148,6 @@ impl Engine {
                     config: config.clone(),
                     host: Arc::new(host),
                     watched: AtomicBool::new(false),
-                    has_mounters: AtomicBool::new(false),
                 }
             };
             Self {

@@ -18,8 +18,6 @@ pub struct Node {
     pub host: Arc<volume::Host>,
     /// Whether its `plugins_registry` is being watched.
     pub watched: AtomicBool,
-    /// Whether the driver for Mounters has been started on it.
-    pub has_mounters: AtomicBool,
 }
 
 impl Node {

@@ -4,7 +4,6 @@
 
 use std::collections::HashSet;
 use std::path::Path;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, ensure};
@@ -23,10 +22,6 @@ use crate::manifest::{self, Key, Kind, Resource};
 use crate::mounter::{self, Driver, Event, NAMESPACE, PodObserver, VOLUME_LABEL, What};
 use crate::volume::{KUBELET_DIR, claim_name, spec_of};
 use crate::{report, state};
-
-pub fn is_started(engine: &Engine) -> bool {
-    engine.nodes.iter().all(|node| node.has_mounters.load(Ordering::Relaxed))
-}
 
 pub fn is_mounter_pod(pod: &Pod) -> bool {
     pod.namespace() == NAMESPACE
@@ -54,9 +49,6 @@ pub fn consumer_test(engine: &Engine) -> impl Fn(&Pod) -> bool + use<> {
 /// Starts the driver on every node, if one of `pods` has a use for it. What an earlier process left
 /// on disk belongs to a pod that is still there.
 pub fn start_if_needed(engine: &Arc<Engine>, pods: &[Arc<Pod>]) {
-    if is_started(engine) {
-        return;
-    }
     let is_consumer = consumer_test(engine);
     if !pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod)) {
         return;
@@ -70,7 +62,7 @@ pub fn start_if_needed(engine: &Arc<Engine>, pods: &[Arc<Pod>]) {
 }
 
 fn start(engine: &Arc<Engine>, node: &Node) -> Result<()> {
-    if node.has_mounters.load(Ordering::Relaxed) {
+    if engine.drivers.get(node.name(), DRIVER).is_ok() {
         return Ok(());
     }
     let name = node.name().to_owned();
@@ -87,15 +79,10 @@ fn start(engine: &Arc<Engine>, node: &Node) -> Result<()> {
     let kubelet_dir = KUBELET_DIR.into();
     let driver =
         Driver::start(host, mounter::Node { name: name.clone(), kubelet_dir, real_kubelet_dir })?;
-    node.has_mounters.store(true, Ordering::Relaxed);
-
-    let drivers = Arc::clone(&engine.drivers);
+    engine.drivers.add_built_in(&name, DRIVER, endpoint);
     tokio::spawn(async move {
-        // Like a driver in a pod, it is given the paths that pods use.
-        let registering = drivers.register(&name, DRIVER, endpoint.clone(), Some(endpoint));
-        let serving = driver.serve(listener).map(|ended| Ok(ended?));
-        let Err(error) = tokio::try_join!(registering, serving);
-        report::warning(error.context(format!("the driver {DRIVER} has stopped")));
+        let Err(error) = driver.serve(listener).await;
+        report::warning(format_args!("the driver {DRIVER} has stopped: {error}"));
     });
     Ok(())
 }

@@ -14,7 +14,6 @@ use super::registration::REGISTRY_DIR;
 use super::waits::{Step, Wait};
 use crate::container::Container;
 use crate::linux::path;
-use crate::manifest::mounter::DRIVER;
 use crate::manifest::{Key, Propagation, Resource};
 use crate::pending::Awaited;
 use crate::volume::utility::{self, Registration};
@@ -87,7 +86,6 @@ impl Engine {
                 let is_consumer = mounters::consumer_test(self);
                 helpers().any(|pod| !mounters::is_mounter_pod(&pod) && !is_consumer(&pod))
             }
-            Some(Awaited::Driver(Some(name))) if name == DRIVER => mounters::is_started(self),
             Some(Awaited::Driver(name)) => helpers().any(|pod| {
                 let provided = self.providers.drivers_of(pod.uid());
                 provided.len() < registrars(&pod)

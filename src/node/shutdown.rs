@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::control::{is_deleting, is_foreground};
 use super::doubts::{Doubts, Lost};
 use super::engine::Engine;
-use super::mounters::is_mounter_pod;
+use super::mounters::{consumer_test, is_mounter_pod};
 use super::prospects::uses_propagation;
 use super::waits::Step;
 use crate::manifest::{Kind, Propagation, Resource};
@@ -66,7 +66,7 @@ impl Engine {
                 let own = spec_of(pod).termination_grace_period_seconds;
                 self.delete(&pod.key(), how.grace.filter(|&limit| Some(limit) < own))?;
             }
-            let due = self.give_up_on_the_hopeless(&mut doubts, how.patience);
+            let due = self.give_up_on_the_hopeless(&mut doubts, how);
             changes.next_before(due).await;
         }
         let abandoned = self.waits.abandoned.borrow().len();
@@ -116,15 +116,21 @@ impl Engine {
     }
 
     /// Returns when to look again.
-    fn give_up_on_the_hopeless(&self, doubts: &mut Doubts, patience: Duration) -> Option<Instant> {
+    fn give_up_on_the_hopeless(&self, doubts: &mut Doubts, how: Shutdown) -> Option<Instant> {
         let mut waits = self.waits.all();
+        // A Mounter's flush has a limit of its own, and is cut short only in a hurry.
+        let is_consumer = consumer_test(self);
+        waits.retain(|(key, _, wait)| {
+            let pod = self.store.get::<Pod>(&key.namespace, &key.name);
+            wait.failed || how.grace == Some(0) || !pod.is_some_and(|pod| is_consumer(&pod))
+        });
         waits.retain(|(key, step, _)| {
             *step == Step::Undo && !self.waits.abandoned.borrow().contains(key)
         });
         for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.failed) {
             doubts.mention(key, &wait.message, report::warning);
         }
-        let (lost, due) = doubts.judge(self, waits, patience);
+        let (lost, due) = doubts.judge(self, waits, how.patience);
         for Lost { key, wait, .. } in lost {
             report::error(format_args!("{key}: giving up: {}", wait.message));
             self.waits.abandoned.send_modify(|keys| keys.extend([key]));

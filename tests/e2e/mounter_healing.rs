@@ -411,12 +411,21 @@ fn an_open_file_outlives_mountlet_and_a_crash_meanwhile_heals() {
 }
 
 #[test]
-fn a_pod_that_is_deleted_while_its_mount_is_pending_leaves_nothing() {
+fn a_pending_mount_is_undone_by_a_deletion_and_by_prune() {
     with_bindfs(|_| {
         let serve = Serve::start(&[]);
         apply(&[mounter("m", scripted("sleep 9999")), pod("app", volume("m", "docs"), IDLE)]);
         Process::supervisor();
         assert_eq!(Process::all(|words| words.last() == Some(&"app-app")), []);
         serve.finish();
+
+        let serve = Serve::start(&[]);
+        apply(&[pod("app", volume("m", "docs"), IDLE)]);
+        Process::wait_for("the utility", |words| {
+            words == ["sleep", "9999"] || words.starts_with(&["sh", "-c", "sleep 9999"])
+        });
+        serve.stop(Signal::KILL);
+        assert_eq!(mountlet(&["prune", "--serve"]).success().stderr, "");
+        assert_nothing_is_left();
     });
 }
