@@ -152,8 +152,8 @@ impl utility::MountPods for MountPods {
         })
     }
 
-    fn is_one_starting(&self) -> bool {
-        let Some(engine) = self.engine.upgrade() else { return false };
+    fn starting(&self, asker: &Key) -> Option<Key> {
+        let engine = self.engine.upgrade()?;
         let is_new = |pod: &Pod| {
             let statuses =
                 pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
@@ -162,8 +162,14 @@ impl utility::MountPods for MountPods {
             phase(pod) == "Pending"
                 || starts.any(|start| !remaining(start, TIME_TO_REGISTER).is_zero())
         };
-        self.pods()
-            .iter()
-            .any(|pod| can_make(pod, MOUNT_POD_DIR.as_ref()) && engine.can_help(pod) && is_new(pod))
+        // Two pods that both need a utility would wait for each other.
+        let needs_one = |key: &Key| {
+            let waits = engine.waits.of(key);
+            key == asker
+                || waits.iter().any(|it| matches!(it.1.awaited, Some(Awaited::MountPod(_))))
+        };
+        let mut pods = self.pods();
+        pods.retain(|pod| can_make(pod, MOUNT_POD_DIR.as_ref()) && engine.can_help(pod));
+        pods.iter().filter(|pod| is_new(pod)).map(|pod| pod.key()).find(|key| !needs_one(key))
     }
 }

@@ -44,6 +44,11 @@ impl Planned {
         let propagation = Propagation::of(mount);
         let top = files.resolve(&volume.path)?;
         let real_top = files.locate(&top);
+        ensure!(
+            volume.content != Content::Share || mount::is_mount_point(&real_top)?,
+            "the volume's mount is gone, and what the container wrote there would be lost; delete \
+             the pod and apply it again"
+        );
         // As containerd does for a hostPath that has no type.
         if mount::open_path(&real_top).is_err() {
             host_path::create_dir(&real_top)

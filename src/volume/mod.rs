@@ -68,6 +68,8 @@ pub struct Volume {
 enum Content {
     /// A pod may write to it.
     Ordinary,
+    /// A mount by a utility, which can vanish when its daemon dies.
+    Share,
     /// mountlet writes it, from objects.
     Projected,
     Image,

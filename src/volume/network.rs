@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{self as api, Endpoints, NFSVolumeSource, PersistentVolume, Pod};
 
 use super::utility::Utility;
-use super::{KUBELET_DIR, Volume, Volumes};
+use super::{Content, KUBELET_DIR, Volume, Volumes};
 use crate::linux::{mount, remove};
 use crate::manifest::Resource;
 use crate::pending::Awaited;
@@ -76,9 +76,9 @@ impl Share {
         let path = pod.dir(plugin, &self.name);
         let real = host.files.create_dir(&path, 0o750)?;
         if mount::is_mount_point(&real)? {
-            return Ok(Volume::ordinary(path, self.read_only));
+            return Ok(self.mounted_at(path));
         }
-        let utility = Utility::find(host, plugin)?;
+        let utility = Utility::find(pod, plugin)?;
         let (source, mut options) = self.source_and_options(pod, &utility)?;
         ensure!(
             !source.starts_with('-'),
@@ -106,12 +106,22 @@ impl Share {
             outcome = utility.run(&command(&options)).await;
         }
         outcome?;
-        ensure!(
-            mount::is_mount_point(&real)?,
-            "the {plugin} mount succeeded, but did not reach the node; in the mount pod, mount \
-             {KUBELET_DIR} at the same path with mountPropagation: Bidirectional"
-        );
-        Ok(Volume::ordinary(path, self.read_only))
+        if !mount::is_mount_point(&real)? {
+            // Or each retry would add a mount in the mount pod.
+            let _ = utility.run(&["umount".into(), target]).await;
+            bail!(
+                "the {plugin} mount succeeded, but did not reach the node; in the mount pod, mount \
+                 {KUBELET_DIR} at the same path with mountPropagation: Bidirectional"
+            );
+        }
+        Ok(self.mounted_at(path))
+    }
+
+    fn mounted_at(&self, path: PathBuf) -> Volume {
+        let options = self.options.iter().flat_map(|list| list.split(','));
+        let restrictions = options.filter(|option| ["nosuid", "nodev", "noexec"].contains(option));
+        let restrictions = restrictions.map(String::from).collect();
+        Volume { path, read_only: self.read_only, content: Content::Share, restrictions }
     }
 
     fn source_and_options(
@@ -182,7 +192,7 @@ pub async fn unmount_all(pod: &Volumes) -> Result<()> {
         for real in state::list(&host.files.locate(&pod.dir(plugin, "")))? {
             let path = pod.dir(plugin, "").join(real.file_name().unwrap_or_default());
             if mount::is_mount_point(&real)?
-                && let Ok(utility) = Utility::find(host, plugin)
+                && let Ok(utility) = Utility::find(pod, plugin)
                 && let Err(error) = utility.run(&["umount".into(), utility.path(host, &path)]).await
             {
                 report::warning(format_args!("{}: {error:#}; detaching it instead", pod.pod.key()));

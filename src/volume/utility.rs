@@ -9,8 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Host, KUBELET_DIR};
+use super::{Host, KUBELET_DIR, Volumes};
 use crate::container::{Container, Executed};
+use crate::manifest::{Key, Resource};
 use crate::pending::Awaited;
 use crate::{linux, state};
 
@@ -32,8 +33,8 @@ pub trait MountPods: Send + Sync {
     /// The container that has registered, if it is running. The error says why not.
     fn find(&self, registration: &Registration) -> Result<Container>;
 
-    /// Whether a pod on the node that could register has only just started.
-    fn is_one_starting(&self) -> bool;
+    /// A pod on the node that could register and has only just started, other than `asker`.
+    fn starting(&self, asker: &Key) -> Option<Key>;
 }
 
 pub enum Utility {
@@ -41,13 +42,14 @@ pub enum Utility {
     OnHost,
 }
 
-pub fn registration_file(plugin: &str) -> PathBuf {
+fn registration_file(plugin: &str) -> PathBuf {
     Path::new(KUBELET_DIR).join(format!("plugin-containers/kubernetes.io~{plugin}.json"))
 }
 
 impl Utility {
     /// Reads the registration anew each time.
-    pub fn find(host: &Host, plugin: &str) -> Result<Self> {
+    pub fn find(pod: &Volumes, plugin: &str) -> Result<Self> {
+        let host = &*pod.host;
         let file = host.files.locate(&registration_file(plugin));
         let in_pod = || {
             let registration: Registration =
@@ -59,13 +61,16 @@ impl Utility {
         // A kind node's tree has no utilities.
         let on_host = || host.files.is_hosts() && linux::find_program(program.as_ref()).is_some();
         in_pod().or_else(|why| {
-            if on_host() && !host.mount_pods.is_one_starting() {
-                return Ok(Self::OnHost);
-            }
-            Err(Awaited::MountPod(file).because(format!(
-                "there is no mount pod for {plugin} ({why:#}), and the node has no {program}; apply \
-                 a mount pod that registers for kubernetes.io/{plugin}, or install {program}"
-            )))
+            let rest = match host.mount_pods.starting(&pod.pod.key()) {
+                _ if !on_host() => format!(
+                    "the node has no {program}; apply a mount pod that registers for \
+                     kubernetes.io/{plugin}, or install {program}"
+                ),
+                Some(candidate) => format!("{candidate} may be about to register"),
+                None => return Ok(Self::OnHost),
+            };
+            let message = format!("there is no mount pod for {plugin} ({why:#}), and {rest}");
+            Err(Awaited::MountPod(file).because(message))
         })
     }
 

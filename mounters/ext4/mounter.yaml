@@ -1,0 +1,30 @@
+# Serves the ext2, ext3 and ext4 images in the node's /srv/mountlet/ext4.
+apiVersion: mountlet.dev/v1alpha1
+kind: Mounter
+metadata:
+  name: ext4
+spec:
+  image: localhost/mountlet-ext4:1
+  namespaces: [default]
+  command:
+  - sh
+  - -ec
+  - |
+    image=$1 access=$2
+    # A writer has the image to itself. fuse2fs inherits the lock.
+    exec 9<"$image"
+    if [ "$access" = rw ]; then lock=-x; else lock=-s; fi
+    flock -n $lock 9 || { echo "$image is in use by another volume"; exit 1; }
+    # fuse2fs writes no journal, so a crash needs a check. Code 1 means repaired.
+    [ "$access" = ro ] || e2fsck -p "$image" || [ $? = 1 ]
+    exec fuse2fs "$image" "$MOUNT_POINT" -f -o "$access,default_permissions"
+  - ext4
+  - /images/$(image)
+  - $(access)
+  parameters:
+  - {name: image, pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]*"}
+  - {name: access, pattern: ro|rw, default: rw}
+  volumeMounts:
+  - {name: images, mountPath: /images}
+  volumes:
+  - {name: images, hostPath: {path: /srv/mountlet/ext4, type: Directory}}

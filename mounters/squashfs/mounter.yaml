@@ -1,0 +1,15 @@
+# Serves the squashfs images in the node's /srv/mountlet/squashfs, read-only.
+apiVersion: mountlet.dev/v1alpha1
+kind: Mounter
+metadata:
+  name: squashfs
+spec:
+  image: localhost/mountlet-squashfs:1
+  namespaces: [default]
+  command: [squashfuse, -f, -o, "ro,default_permissions", "/images/$(image)", "$(MOUNT_POINT)"]
+  parameters:
+  - {name: image, pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]*"}
+  volumeMounts:
+  - {name: images, mountPath: /images, readOnly: true}
+  volumes:
+  - {name: images, hostPath: {path: /srv/mountlet/squashfs, type: Directory}}

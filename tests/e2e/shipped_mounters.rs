@@ -1,0 +1,320 @@
+//! The Mounters in `mounters/`, each with its real program and a real store.
+//!
+//! The manifests are used as they are, and the examples with their placeholders filled in. The
+//! images are packed from this machine's copies of the programs.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::mounter_fixtures::{IDLE, Process, own_mounts, pod};
+use crate::pods::{merged, run, with_busybox};
+use crate::sandbox::{Output, Sandbox, eventually, project, sh};
+use crate::serve::{apply, ctl, ready, serve};
+
+const SECRET_KEY: &str = "not-for-argv";
+const S3_PLACEHOLDERS: [(&str, &str); 2] =
+    [("https://s3.example.com", "http://127.0.0.1:8333"), ("SECRET-KEY", SECRET_KEY)];
+const BAD_PATHS: [&str; 6] = ["/etc", "docs/../..", "..", "docs,ro", "docs -oro", "other:docs"];
+
+struct Shipped {
+    name: &'static str,
+    program: &'static str,
+    /// The Mounter, and the objects that come before the example's pod.
+    objects: Vec<Value>,
+    example: String,
+}
+
+impl Shipped {
+    /// The first of `programs` is the utility.
+    fn load(
+        sandbox: &Sandbox,
+        name: &'static str,
+        programs: &[&'static str],
+        placeholders: &[(&str, &str)],
+    ) -> Self {
+        // glibc loads it only when a thread is cancelled.
+        let unwinder = sh("ls /lib/*-gnu/libgcc_s.so.1");
+        let contents = [programs, &["--keep", unwinder.trim()]].concat();
+        sandbox.load_image(&format!("localhost/mountlet-{name}:1"), &contents);
+        sandbox.load_image("docker.io/library/busybox:1.37", &[]);
+        let read = |file| fs::read_to_string(project(&format!("mounters/{name}/{file}"))).unwrap();
+        let fill = |text: String, (from, to): &(&str, &str)| text.replace(from, to);
+        let example = placeholders.iter().fold(read("example.yaml"), fill);
+        let mut objects = vec![read("mounter.yaml").into()];
+        objects.extend(example.split("---\napi").enumerate().map(|(index, text)| {
+            Value::from(if index == 0 { text.to_owned() } else { format!("api{text}") })
+        }));
+        let example = objects.pop().unwrap().as_str().unwrap().to_owned();
+        Self { name, program: programs[0], objects, example }
+    }
+
+    fn run(&self, pod: Value) -> Output {
+        run(&[&self.objects[..], &[pod]].concat(), &["--no-prefix"])
+    }
+
+    fn run_example(&self) -> Output {
+        self.run(self.example.clone().into())
+    }
+
+    fn volume(&self, attributes: Value) -> Value {
+        let attributes = merged(json!({"mounter": self.name}), attributes);
+        let mut csi = json!({"driver": "csi.mountlet.dev", "volumeAttributes": attributes});
+        if let Some((_, rest)) = self.example.split_once("nodePublishSecretRef: {name: ") {
+            csi["nodePublishSecretRef"] = json!({"name": rest.trim_end().trim_end_matches('}')});
+        }
+        json!({"name": "data", "csi": csi})
+    }
+
+    /// Runs `script` as user 1000, with the volume at `/data`.
+    fn run_script(&self, attributes: Value, script: &str) -> Output {
+        let pod = pod("test", self.volume(attributes), script);
+        self.run(merged(pod, json!({"spec": {"restartPolicy": "Never"}})))
+    }
+
+    fn assert_refuses(&self, good: &Value, parameter: &str, values: &[&str]) {
+        for value in values {
+            self.run_script(merged(good.clone(), json!({parameter: value})), "true")
+                .exits(125)
+                .says(&format!("the parameter {parameter} of Mounter {} must", self.name));
+        }
+    }
+
+    /// Calls `body` with an application that has the volume at `/data`, on a lasting node.
+    fn with_app(&self, attributes: Value, body: impl FnOnce(Process)) {
+        let node = serve(&[]);
+        apply(&[&self.objects[..], &[pod("app", self.volume(attributes), IDLE)]].concat());
+        ready("app");
+        let app = Process::app("app");
+        assert_eq!(app.read("/data/greeting"), "hello\n");
+        assert!(!self.utility().proc("cmdline").contains(SECRET_KEY));
+        body(app);
+        assert_eq!(Process::app("app"), app);
+        ctl("delete pod app");
+        eventually("no mount is left", || own_mounts().iter().all(|it| !it.contains(" - fuse")));
+        node.stop(Signal::TERM).success();
+    }
+
+    fn utility(&self) -> Process {
+        Process::wait_for(self.program, |words| words.first() == Some(&self.program))
+    }
+
+    /// Kills the utility, and reads a file that the kernel has not cached, at the first try.
+    fn crash(&self, app: Process, uncached: &str) {
+        self.utility().kill();
+        assert_eq!(app.read(&format!("/data/{uncached}")), "hello\n");
+    }
+}
+
+/// Writes and syncs `/data/synced`, and leaves it open.
+fn write_synced(app: Process) -> File {
+    let mut file = File::create(app.path("/data/synced")).unwrap();
+    file.write_all(b"synced\n").unwrap();
+    file.sync_all().unwrap();
+    file
+}
+
+/// Makes the folder `/srv/share/docs`, on a private `/srv`.
+fn make_docs() {
+    sh("mount -t tmpfs -o mode=755 srv /srv; mkdir -p /srv/share/docs /srv/mountlet
+        cd /srv/share/docs; echo hello | tee greeting >unread; chmod 777 .");
+}
+
+/// It ends with the sandbox.
+#[expect(clippy::zombie_processes)]
+fn start_server(command: &mut Command, port: u16) {
+    let log = File::create("server.log").unwrap();
+    command.stdout(Stdio::null()).stderr(log).spawn().unwrap();
+    eventually("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+}
+
+/// Starts SeaweedFS, with the docs in the bucket `example-bucket`.
+fn start_s3(sandbox: &Sandbox) {
+    let keys = json!({"accessKey": "ACCESS-KEY", "secretKey": SECRET_KEY});
+    let identity = json!({"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]});
+    sandbox.write("s3.json", json!({"identities": [identity]}).to_string());
+    let peers = sh("echo ${PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/mountlet-peers}");
+    let options = "server -dir=. -ip=127.0.0.1 -master.telemetry=false -volume.minFreeSpace=0 \
+        -master.volumeSizeLimitMB=16 -volume.max=32 -s3 -s3.config=s3.json";
+    let weed = format!("{}/s3/bin/weed", peers.trim());
+    start_server(Command::new(weed).args(options.split_whitespace()), 8333);
+    make_docs();
+    eventually("the store takes files", || {
+        in_store(&["copy", "/srv/share", ":s3:example-bucket"]).code == 0
+    });
+}
+
+/// Runs rclone on the store itself, past any mount.
+fn in_store(arguments: &[&str]) -> Output {
+    let options = "--config=/dev/null --s3-provider=Other --s3-endpoint=http://127.0.0.1:8333 \
+        --s3-access-key-id=ACCESS-KEY --s3-secret-access-key";
+    let mut rclone = Command::new("rclone");
+    rclone.env_clear().args(options.split_whitespace()).arg(SECRET_KEY);
+    Output::of(rclone.args(arguments))
+}
+
+fn stored(name: &str) -> String {
+    in_store(&["cat", &format!(":s3:example-bucket/docs/{name}")]).stdout
+}
+
+#[test]
+fn squashfs() {
+    with_busybox(|sandbox| {
+        make_docs();
+        sh("cd /srv/share/docs; echo secret >private; chmod 600 private
+            mkdir /srv/mountlet/squashfs; mksquashfs . /srv/mountlet/squashfs/docs.sqfs");
+        let shipped = Shipped::load(sandbox, "squashfs", &["squashfuse"], &[]);
+        let docs = json!({"image": "docs.sqfs"});
+        shipped.run_example().success().prints("greeting\nprivate\nunread\n");
+        shipped
+            .run_script(docs.clone(), "cd /data; cat greeting private; touch new")
+            .prints("hello\n")
+            .says("Permission denied")
+            .says("Read-only file system");
+        shipped.run_script(json!({"image": "absent"}), "true").exits(125).says("No such file");
+        shipped.assert_refuses(&docs, "image", &BAD_PATHS);
+        shipped.with_app(docs, |app| shipped.crash(app, "unread"));
+    });
+}
+
+#[test]
+fn ext4() {
+    with_busybox(|sandbox| {
+        const IMAGE: &str = "/srv/mountlet/ext4/data.img";
+        make_docs();
+        sh(&format!(
+            "mkdir /srv/mountlet/ext4; mkfs.ext4 -E root_owner=1000:0 -d /srv/share/docs {IMAGE} 16M
+            chown 65534 {IMAGE}"
+        ));
+        let stored = |name: &str| sh(&format!("debugfs -c -R 'cat {name}' {IMAGE}"));
+        let shipped = Shipped::load(sandbox, "ext4", &["fuse2fs", "e2fsck", "flock"], &[]);
+        let (data, reader) =
+            (json!({"image": "data.img"}), json!({"image": "data.img", "access": "ro"}));
+        shipped.run_example().success().prints("greeting\nlost+found\nunread\n");
+        shipped.run_script(data.clone(), "echo written >/data/new").success();
+        sh(&format!("e2fsck -fn {IMAGE}"));
+        shipped
+            .run_script(reader.clone(), "cat /data/new; touch /data/other")
+            .prints("written\n")
+            .says("Read-only file system");
+        shipped.run_script(json!({"image": "absent"}), "true").exits(125).says("absent");
+        shipped.assert_refuses(&data, "image", &[&BAD_PATHS[..], &["data.img?offset=1"]].concat());
+        shipped.assert_refuses(&data, "access", &["rw,fakeroot"]);
+
+        shipped.with_app(data.clone(), |app| {
+            for second in [data, reader] {
+                shipped.run_script(second, "true").exits(125).says("in use by another volume");
+            }
+            let _open = write_synced(app);
+            fs::create_dir(app.path("/data/folder")).unwrap();
+            fs::write(app.path("/data/folder/unsynced"), [1; 100_000]).unwrap();
+            shipped.crash(app, "unread");
+            assert_eq!(stored("synced"), "synced\n");
+            fs::write(app.path("/data/after"), "after\n").unwrap();
+        });
+        sh(&format!("e2fsck -fn {IMAGE}"));
+        assert_eq!(stored("synced") + &stored("after"), "synced\nafter\n");
+    });
+}
+
+#[test]
+fn sshfs() {
+    with_busybox(|sandbox| {
+        make_docs();
+        sandbox.write(
+            "passwd",
+            "sshd:x:100:65534::/run/sshd:/bin/false\nfiles:*:4242:4242::/:/bin/sh\n",
+        );
+        sh("for key in host user other; do ssh-keygen -qt ed25519 -N '' -C '' -f $key; done
+            cp user.pub /srv/authorized; mkdir /run/sshd");
+        let config = "ListenAddress 127.0.0.1\nAuthorizedKeysFile /srv/authorized\nUsePAM no\n\
+            Subsystem sftp internal-sftp -l DEBUG1\nLogLevel DEBUG1\n";
+        sandbox.write("sshd_config", config);
+        // Only the server sees these users.
+        let sshd =
+            "mount --bind passwd /etc/passwd; exec /usr/sbin/sshd -De -f sshd_config -h $PWD/host";
+        start_server(Command::new("unshare").args(["--mount", "sh", "-ec", sshd]), 22);
+
+        let key = |name| fs::read_to_string(name).unwrap();
+        let (host_key, user_key) = (key("host.pub"), json!(key("user")).to_string());
+        let placeholders = [
+            ("files.example.com", "127.0.0.1"),
+            ("HOST-KEY", host_key.trim()),
+            ("PRIVATE-KEY", &user_key),
+        ];
+        let mut shipped = Shipped::load(sandbox, "sshfs", &["sshfs", "ssh"], &placeholders);
+        let docs = json!({"user": "files", "path": "docs"});
+        shipped.run_example().success().prints("greeting\nunread\n");
+        shipped.run_script(json!({"user": "files"}), "echo written >/data/docs/new").success();
+        assert_eq!(key("/srv/share/docs/new"), "written\n");
+        shipped.run_script(json!({"user": "other"}), "true").exits(125).says("Permission denied");
+        shipped.assert_refuses(&docs, "path", &BAD_PATHS);
+        shipped.assert_refuses(&docs, "user", &["files@localhost:/", "-oPort=1", "a,b"]);
+
+        shipped.with_app(docs.clone(), |app| {
+            let _open = write_synced(app);
+            shipped.crash(app, "unread");
+            assert_eq!(key("/srv/share/docs/synced"), "synced\n");
+
+            let utility = shipped.utility();
+            Process::wait_for("ssh", |words| words.first() == Some(&"ssh")).kill();
+            utility.wait_for_end();
+            assert_eq!(app.read("/data/new"), "written\n");
+        });
+
+        let settings = shipped.objects[1].as_str().unwrap();
+        shipped.objects[1] = settings.replace(host_key.trim(), key("other.pub").trim()).into();
+        shipped.run_example().exits(125).says("Host key verification failed");
+    });
+}
+
+#[test]
+fn rclone() {
+    with_busybox(|sandbox| {
+        start_s3(sandbox);
+        let shipped = Shipped::load(sandbox, "rclone", &["rclone"], &S3_PLACEHOLDERS);
+        let docs = json!({"path": "docs"});
+        shipped.run_example().success().prints("greeting\nunread\n");
+        shipped.run_script(json!({}), "echo written >/data/docs/new").success();
+        assert_eq!(stored("new"), "written\n");
+        shipped.assert_refuses(&docs, "path", &BAD_PATHS);
+
+        shipped.with_app(docs, |app| {
+            let open = write_synced(app);
+            fs::write(app.path("/data/closed"), "closed\n").unwrap();
+            shipped.crash(app, "unread");
+            // As mounters/README.md warns, it is `close` that stores a file, and not `fsync`.
+            assert_eq!((&*stored("closed"), &*stored("synced")), ("closed\n", ""));
+            open.sync_all().unwrap_err();
+        });
+    });
+}
+
+#[test]
+fn s3() {
+    with_busybox(|sandbox| {
+        start_s3(sandbox);
+        let mut shipped = Shipped::load(sandbox, "s3", &["s3fs"], &S3_PLACEHOLDERS);
+        let docs = json!({"bucket": "example-bucket", "path": "docs"});
+        shipped.run_example().success().prints("greeting\nunread\n");
+        let script = "cd /data/docs; cat greeting >new; echo again >>new";
+        shipped.run_script(json!({"bucket": "example-bucket"}), script).success();
+        assert_eq!(stored("new"), "hello\nagain\n");
+        shipped.assert_refuses(&docs, "path", &BAD_PATHS);
+        shipped.assert_refuses(&docs, "bucket", &["a:/b", "bucket,url=x", "bucket/other"]);
+
+        shipped.with_app(docs, |app| {
+            let _open = write_synced(app);
+            shipped.crash(app, "unread");
+            assert_eq!(stored("synced"), "synced\n");
+        });
+
+        shipped.objects[2] =
+            shipped.objects[2].as_str().unwrap().replace(SECRET_KEY, "wrong").into();
+        shipped.run_example().exits(125).says("credentials");
+    });
+}
