@@ -7,6 +7,7 @@ mod conformance;
 mod crash;
 mod csi;
 mod csi_kubelet;
+mod docs;
 mod doctor;
 mod explain;
 mod findings;
