@@ -28,6 +28,12 @@ const F_SETFL: c_int = 4;
 const O_NONBLOCK: c_int = 0o4000;
 pub const O_CLOEXEC: c_int = 0o2000000;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
+const SYS_RT_SIGACTION: c_long = match () {
+    () if cfg!(target_arch = "x86_64") => 13,
+    () if cfg!(target_arch = "powerpc64") => 173,
+    () if cfg!(any(target_arch = "x86", target_arch = "arm", target_arch = "s390x")) => 174,
+    () => 134,
+};
 const SYS_PIDFD_OPEN: c_long = 434;
 const SYS_CLOSE_RANGE: c_long = 436;
 const SYS_PIDFD_GETFD: c_long = 438;
@@ -140,6 +146,20 @@ pub fn unblocking_signals(command: &mut Command) -> &mut Command {
     unsafe {
         command.pre_exec(|| checked(sigprocmask(SIG_SETMASK, &SignalSet([0; 16]), None)).map(drop))
     }
+}
+
+/// What a process ignores, its children ignore too: SIGHUP under `nohup`, and one of its own that
+/// glibc's `posix_spawn` leaves behind and its `signal` will not touch.
+pub fn hearing_all_signals(command: &mut Command) -> &mut Command {
+    let reset = || {
+        for number in 1..=64 as c_long {
+            // SAFETY: zeroes are the default action, and cover the kernel's `sigaction`.
+            unsafe { syscall(SYS_RT_SIGACTION, number, &[0u64; 4], 0usize, 8usize) };
+        }
+        Ok(())
+    };
+    // SAFETY: a bare system call may be made after a fork.
+    unsafe { command.pre_exec(reset) }
 }
 
 pub fn has_children() -> bool {

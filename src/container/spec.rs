@@ -45,6 +45,7 @@ pub struct Spec<'a> {
     /// The file of a `Localhost` profile, given its name.
     pub seccomp_profile: &'a dyn Fn(&str) -> PathBuf,
     pub resources: &'a ResourceRequirements,
+    pub oom_score_adjustment: Option<i64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -125,6 +126,9 @@ impl Spec<'_> {
         if let Some(hostname) = &self.namespaces.hostname {
             spec["hostname"] = hostname.as_str().into();
         }
+        if let Some(adjustment) = self.oom_score_adjustment {
+            spec["process"]["oomScoreAdj"] = adjustment.into();
+        }
         if let Some(mode) = self.root_propagation() {
             spec["linux"]["rootfsPropagation"] = mode.into();
         }
@@ -179,7 +183,9 @@ impl Spec<'_> {
         // A volume at one of these paths replaces it, with all that lies below.
         let covers =
             |path| self.binds.iter().any(|bind| Path::new(path).starts_with(&bind.destination));
-        let defaults = defaults.into_iter().filter(|(path, ..)| !covers(*path));
+        let shm = ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777,size=65536k");
+        let shm = (self.namespaces.ipc == Isolation::Own).then_some(shm);
+        let defaults = defaults.into_iter().chain(shm).filter(|(path, ..)| !covers(*path));
         let defaults = defaults.map(|(path, kind, options)| {
             let options: Vec<_> = options.split(',').collect();
             json!({"destination": path, "type": kind, "source": kind, "options": options})
@@ -250,6 +256,11 @@ impl Spec<'_> {
                     "cpu"
                 }
                 ("memory", bytes @ 1..) => {
+                    ensure!(
+                        bytes >= 4096,
+                        "limits.memory is {bytes} bytes, which is less than a page; the suffix m \
+                         means thousandths, and mebibytes are Mi"
+                    );
                     resources["memory"] = json!({"limit": bytes});
                     if cgroup::can_limit_swap() {
                         resources["memory"]["swap"] = bytes.into();

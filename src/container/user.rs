@@ -47,7 +47,9 @@ impl User {
         let numeric = user.parse::<u32>().ok();
         if container.run_as_non_root.or(pod.run_as_non_root) == Some(true) {
             match numeric {
-                Some(0) => bail!("runAsNonRoot is set, but it would run as root; set runAsUser"),
+                Some(0) => bail!(
+                    "runAsNonRoot is set, but it would run as root; set runAsUser to another user than 0"
+                ),
                 None => bail!(
                     "runAsNonRoot is set, but the image's user {user} is not a number; set runAsUser"
                 ),

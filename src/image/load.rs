@@ -9,11 +9,15 @@ use super::archive::Archive;
 use super::digest::{Digest, Hashing};
 use super::install::Install;
 use super::oci::{self, Configuration, Descriptor, Document, NESTING_LIMIT};
+use super::progress;
 use super::reference::{Reference, Version};
 use super::store::{Store, Tag};
 
 const WHOLE_NAME: &str = "io.containerd.image.name";
 const NAME_OR_TAG: &str = "org.opencontainers.image.ref.name";
+
+/// A smaller image is loaded before anyone wonders.
+const WORTH_A_NOTICE: u64 = 100 << 20;
 
 /// An image as an archive describes it.
 #[derive(Clone)]
@@ -56,19 +60,27 @@ impl Store {
             Configuration::parse(&listed.config.read(archive)?, listed.layers.len())?;
         let id = configuration.id.clone();
         let mut install = Install::begin(self, configuration)?;
+        let files = listed.layers.iter().filter_map(|layer| archive.file(&layer.file).ok());
+        let size = files.map(|file| file.limit()).sum();
+        if size > WORTH_A_NOTICE && !install.wanted().is_empty() {
+            progress::announce("loading", name, size);
+        }
         for number in install.wanted() {
             let layer = &listed.layers[number];
+            let open = |doing| {
+                let file = archive.file(&layer.file)?;
+                let bar = progress::bar(&format!("layer {}", number + 1), file.limit());
+                anyhow::Ok(bar.with_message(doing).wrap_read(file))
+            };
             let mut add = || -> Result<()> {
                 if let Some(digest) = &layer.digest {
-                    digest.check(&Hashing::new(archive.file(&layer.file)?).finish()?)?;
+                    digest.check(&Hashing::new(open("checking")?).finish()?)?;
                 }
-                install.add(archive.file(&layer.file)?)
+                install.add(open("unpacking")?)
             };
             add().with_context(|| format!("layer {}", layer.file))?;
         }
         let _held = install.finish()?;
-        let files = listed.layers.iter().filter_map(|layer| archive.file(&layer.file).ok());
-        let size = files.map(|file| file.limit()).sum();
         let digests = listed.digests.clone();
         let tag = Tag { name: name.to_string(), id, digests, size, loaded: true };
         self.tag(&tag)?;

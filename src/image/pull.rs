@@ -109,10 +109,11 @@ impl Store {
 
         let wanted: Vec<_> = install.wanted().into_iter().map(|n| layers[n].clone()).collect();
         let bytes = wanted.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
-        progress::announce(reference, bytes);
+        progress::announce("pulling", reference, bytes);
         // Tasks of their own, so that they go on while this one awaits an unpacking.
         let start = |layer: oci::Descriptor| {
-            let (registry, file, bar) = (registry.clone(), scratch.file(), progress::bar(&layer));
+            let (registry, file) = (registry.clone(), scratch.file());
+            let bar = progress::bar(layer.digest.hex(), layer.size);
             let download =
                 async move { anyhow::Ok((registry.download(&layer, file?, &bar).await?, bar)) };
             AbortOnDropHandle::new(tokio::spawn(download))

@@ -98,13 +98,17 @@ impl Inside {
 
     /// Opens `path`, and makes sure that it lies on `wanted`.
     pub fn open_on(self, wanted: &Mount, path: &Path) -> Result<OwnedFd> {
-        let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
-        let top = rustix::fs::openat2(CWD, path, flags, Mode::empty(), resolve)?;
+        let top = self.open_path(path)?;
         let info = fs::read_to_string(format!("fdinfo/{}", top.as_raw_fd()))?;
         let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
         let is_same = id == Some(wanted.id) && detached::device_of(&top)? == wanted.device;
         ensure!(is_same, "another mount has taken its place");
         Ok(top)
+    }
+
+    pub fn open_path(self, path: &Path) -> Result<OwnedFd> {
+        let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), resolve)?)
     }
 
     pub fn set_propagation(self, top: &OwnedFd, flags: MountPropagationFlags) -> Result<()> {

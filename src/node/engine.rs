@@ -21,6 +21,7 @@ use super::output::Output;
 use super::pod::{self, Worker};
 use super::registration::{self, Providers};
 use super::tree::Tree;
+use super::turns::Turns;
 use super::waits::Waits;
 use super::{mounters, prospects, sidecar};
 use crate::container::Runtime;
@@ -55,7 +56,7 @@ impl Options {
 }
 
 /// What the next process needs to take this engine over.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// As they were configured.
     nodes: Vec<KindNode>,
@@ -83,6 +84,7 @@ pub struct Engine {
     pub events: Events,
     pub waits: Waits,
     pub holds: Holds,
+    pub turns: Turns,
     pub providers: Providers,
     /// Where containers' output goes, under `run`.
     pub output: OnceLock<Output>,
@@ -122,12 +124,15 @@ impl Engine {
         let drivers =
             Arc::new(Drivers::new(options.trace_csi.as_deref().map(Trace::create).transpose()?));
 
-        let same_nodes = earlier.is_some_and(|earlier| earlier.has_same_nodes(&settings));
+        let same_nodes = earlier.as_ref().is_some_and(|earlier| earlier.has_same_nodes(&settings));
         let boot = match folder.boot() {
             Some(boot) if same_nodes => boot,
             _ => folder.mount(settings.nodes.iter().map(|node| settings.folder_name(node)))?,
         };
-        state::write_json(&folder.settings(), &settings, folder.keep())?;
+        // A restart has to work on a full disk.
+        if earlier.as_ref() != Some(&settings) || !folder.settings().exists() {
+            state::write_json(&folder.settings(), &settings, folder.keep())?;
+        }
         Ok(Arc::new_cyclic(|engine| {
             let node = |config: &KindNode| {
                 let files = if settings.private { NodeFiles::private } else { NodeFiles::of_host };
@@ -165,6 +170,7 @@ impl Engine {
                 events: Events::default(),
                 waits: Waits::default(),
                 holds: Holds::default(),
+                turns: Turns::new(),
                 providers: Providers::default(),
                 output: OnceLock::new(),
                 workers: Mutex::default(),
@@ -267,6 +273,14 @@ impl Engine {
         self.nodes.iter().find(|node| node.name() == name)
     }
 
+    /// The node that a pod has, or the only one that it could have.
+    pub fn node_of(&self, pod: &Pod) -> Option<&Node> {
+        match (volume::spec_of(pod).node_name.as_deref(), &self.nodes[..]) {
+            (None | Some(""), [only]) => Some(only),
+            (name, _) => self.node(name?),
+        }
+    }
+
     pub fn worker(&self, uid: &str) -> Option<Arc<Worker>> {
         self.workers.lock().get(uid).cloned()
     }
@@ -285,7 +299,7 @@ impl Engine {
         let external = self.settings.lock().csi_drivers.clone();
         let registered = registration::add_external(self, &external).await;
         let engine = self.clone();
-        let mut changes = self.store.watch(Kind::ALL).and(&self.drivers.changed);
+        let mut changes = self.store.watch(Kind::ALL).and(&self.drivers.changed).paced(&self.store);
         let mut due = self.reconcile();
         tokio::spawn(self.gone.clone().run_until_cancelled_owned(async move {
             loop {

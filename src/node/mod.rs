@@ -24,6 +24,7 @@ mod shutdown;
 mod sidecar;
 mod support;
 mod tree;
+mod turns;
 mod waits;
 
 pub use engine::Options;

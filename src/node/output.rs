@@ -20,6 +20,8 @@ pub struct Output {
     pub verbose: bool,
     /// Cancelled when nobody reads stdout any more.
     pub reader_gone: CancellationToken,
+    /// Cancelled when the run has failed for a cause of mountlet's own.
+    pub failed: CancellationToken,
 }
 
 impl Output {

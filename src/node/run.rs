@@ -62,6 +62,7 @@ pub async fn run(root: &Root, run: Run) -> Result<u8> {
     if let Err(error) = &outcome {
         // Said now, since the teardown can take a grace period.
         report::error(error);
+        engine.output.get().inspect(|output| output.failed.cancel());
     }
 
     let how =
@@ -102,6 +103,7 @@ async fn attend(engine: &Arc<Engine>, run: &Run) -> Result<u8> {
         prefix,
         verbose: run.verbose,
         reader_gone: reader_gone.clone(),
+        failed: CancellationToken::new(),
     });
     announce(run);
     for object in &run.objects {
@@ -115,7 +117,8 @@ async fn attend(engine: &Arc<Engine>, run: &Run) -> Result<u8> {
         .store
         .watch(&[Kind::Pod, Kind::Job])
         .and(&engine.waits.changed)
-        .and(&engine.drivers.changed);
+        .and(&engine.drivers.changed)
+        .paced(&engine.store);
     let mut doubts = Doubts::default();
     loop {
         unfinished.retain(|key| {
@@ -208,9 +211,6 @@ fn review_waits(
     has_foreground: bool,
 ) -> Result<Option<Instant>> {
     let mut waits = engine.waits.all();
-    for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.awaited == Some(Awaited::Retry)) {
-        doubts.mention(key, &format!("{}; trying again", wait.message), report::warning);
-    }
     waits.retain(|(key, step, _)| key.kind == Kind::Pod && *step != Step::Undo);
     let mut due = Vec::new();
     for (key, _, wait) in waits.iter().filter(|(_, step, _)| !matches!(step, Step::Restart(_))) {

@@ -103,7 +103,7 @@ async fn answer(engine: Arc<Engine>, stream: UnixStream) -> Result<()> {
     stream.read_line(&mut line).await?;
     let request = serde_json::from_str(&line).context("serve is of another version; restart it");
     if let Ok(Request::List { kinds, watch: true }) = &request {
-        let mut changes = engine.store.watch(kinds);
+        let mut changes = engine.store.watch(kinds).paced(&engine.store);
         loop {
             reply(&mut stream, Ok(list(&engine, kinds))).await?;
             tokio::select! {

@@ -39,7 +39,8 @@ impl Engine {
             .store
             .watch(&[Kind::Pod, Kind::PersistentVolumeClaim])
             .and(&self.waits.changed)
-            .and(&self.holds.changed);
+            .and(&self.holds.changed)
+            .paced(&self.store);
         let mut doubts = Doubts::default();
         loop {
             let (pods, claims) =

@@ -152,6 +152,7 @@ impl Review {
             "pod affinity",
         );
         self.ignore_if(has_any(&spec.topology_spread_constraints), "topologySpreadConstraints");
+        self.ignore_if(spec.hostname_override.is_some(), "hostnameOverride");
         self.ignore_if(has_any(&spec.readiness_gates), "readinessGates");
         self.ignore_if(spec.priority_class_name.is_some(), "priorityClassName");
         self.ignore_if(

@@ -13,6 +13,7 @@ use super::engine::Engine;
 use crate::linux::watch::PathWatch;
 use crate::manifest::{Key, Kind};
 use crate::pending::Awaited;
+use crate::report;
 
 /// An attempt that takes less is not worth showing as a wait.
 const NOTICEABLE: Duration = Duration::from_millis(100);
@@ -218,7 +219,12 @@ impl Engine {
                 Err(error) => error,
             };
             let (awaited, message) = (Awaited::by(&error).cloned(), format!("{error:#}"));
-            self.events.record(key, true, step.reason(), step.describe(&message));
+            let described = step.describe(&message);
+            let is_new = self.events.record(key, true, step.reason(), described.clone());
+            // A node that is being taken down tells of every failure by itself.
+            if is_new && awaited == Some(Awaited::Retry) && !self.is_closing() {
+                report::warning(format_args!("{key}: {described}; trying again"));
+            }
             waiting.set(&message, awaited.clone(), true);
             last_awaited.clone_from(&awaited);
 

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::jiff::Timestamp;
 
 use super::ownership::FsGroup;
@@ -74,7 +74,9 @@ fn switch_to_new_generation(
     let generation = folder.join(&name);
     super::host_path::create_dir(&generation)?;
     for (path, file) in payload {
-        write_file(&generation.join(path), file)?;
+        write_file(&generation.join(path), file).with_context(|| {
+            format!("cannot write {}; no path may lie inside another item's file", path.display())
+        })?;
     }
     if let Some(group) = group {
         group.always().apply(folder, true)?;

@@ -150,6 +150,13 @@ pub fn arrange(
             if is_better_left_out(&next, outer, rest, &on_node) {
                 continue;
             }
+            ensure!(
+                rest == Path::new("") || !outer.bind.source.is_file(),
+                "the mount at {} is a file, but {} lies in it; for a subPath that is a file, end \
+                 mountPath with the file's name",
+                outer.bind.destination.display(),
+                next.bind.destination.display()
+            );
             if *content == Content::Projected {
                 linux::create_mount_point(
                     &path::below(&outer.bind.source, rest),

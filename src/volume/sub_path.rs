@@ -16,13 +16,30 @@ pub fn resolve(files: &NodeFiles, volume: &Path, sub_path: &str) -> Result<PathB
     if !Path::new(sub_path).components().all(stays_below) {
         bail!("subPath {sub_path} must be relative, and must not contain ..");
     }
-    let resolved = files.resolve(&volume.join(sub_path))?;
+    let resolved =
+        files.resolve(&volume.join(sub_path)).with_context(|| format!("subPath {sub_path}"))?;
     ensure!(
         resolved.starts_with(volume),
         "subPath {sub_path} leads out of its volume through a symlink; make it a real folder, or \
          give its target a volume of its own"
     );
+    ensure!(
+        resolved == volume.join(sub_path) || !has_dangling_link(files, volume, sub_path)?,
+        "subPath {sub_path} goes through a symlink to nothing; create its target, or remove it"
+    );
     Ok(resolved)
+}
+
+fn has_dangling_link(files: &NodeFiles, volume: &Path, sub_path: &str) -> Result<bool> {
+    let mut reached = volume.to_owned();
+    for name in Path::new(sub_path) {
+        let is_link = files.locate(&reached.join(name)).is_symlink();
+        reached = files.resolve(&reached.join(name))?;
+        if is_link && !files.locate(&reached).exists() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Opens the result of [`resolve`]. Fails if a part of it has become a symlink since.

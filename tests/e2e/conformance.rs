@@ -20,8 +20,11 @@ fn cases(folder: &str) -> Vec<(String, String)> {
     paths.into_iter().map(with_expectation).collect()
 }
 
-pub fn check_runs(options: &[&str]) {
+pub fn check_runs(options: &[&str], except: &[&str]) {
     for (case, expected) in cases("runs") {
+        if except.iter().any(|name| case.ends_with(name)) {
+            continue;
+        }
         println!("{case}");
         let host = Host::now();
         mountlet(&[&["run", "--no-prefix", &case], options].concat()).success().prints(&expected);
@@ -31,7 +34,7 @@ pub fn check_runs(options: &[&str]) {
 
 #[test]
 fn pods_see_what_they_see_under_the_kubelet() {
-    with_busybox(|_| check_runs(&[]));
+    with_busybox(|_| check_runs(&[], &[]));
 }
 
 #[test]

@@ -17,7 +17,7 @@ const IMAGE: &str = "localhost/mount-utilities:1";
 const SERVER: &str = "10.77.0.1";
 const PLUGIN_CONTAINERS: &str = "/var/lib/kubelet/plugin-containers";
 
-fn template() -> String {
+pub fn template() -> String {
     fs::read_to_string(project("examples/mount-pod.yaml")).unwrap()
 }
 
@@ -44,18 +44,25 @@ fn hide_from_host(program: &str) {
     sh(&format!("if [ -e /sbin/{program} ]; then mount --bind /dev/null /sbin/{program}; fi"));
 }
 
+/// Loads the template's image with scripts for utilities, and takes the host's NFS utility away.
+pub fn load_scripts(sandbox: &Sandbox, scripts: &[(&str, &str)]) {
+    hide_from_host("mount.nfs");
+    let write = |(name, text): &(&str, &str)| sandbox.write(&format!("bin/{name}"), text);
+    let files: Vec<String> = scripts.iter().map(write).collect();
+    sh("chmod +x bin/*");
+    let programs: Vec<&str> = files.iter().map(String::as_str).chain(["tini"]).collect();
+    sandbox.load_image(IMAGE, &programs);
+}
+
 /// Loads an image whose `mount` makes a tmpfs that holds its command, and whose `umount` logs its.
 fn with_recorder(body: impl FnOnce(&Sandbox)) {
     with_busybox(|sandbox| {
-        hide_from_host("mount.nfs");
         let mount = r#"#!/bin/sh -e
             for target; do :; done
             busybox mount -t tmpfs recorded "$target"
             echo mount "$@" >"$target/command""#;
         let umount = "#!/bin/sh -e\nbusybox umount \"$1\"; echo umount \"$1\" >/proc/1/fd/1";
-        let scripts = [sandbox.write("bin/mount", mount), sandbox.write("bin/umount", umount)];
-        sh("chmod +x bin/*");
-        sandbox.load_image(IMAGE, &["tini", &scripts[0], &scripts[1]]);
+        load_scripts(sandbox, &[("mount", mount), ("umount", umount)]);
         body(sandbox);
     });
 }
@@ -129,7 +136,8 @@ fn a_run_mounts_glusterfs_with_a_utility_that_only_the_mount_pod_has() {
         run(&[writer.clone(), template().into()], &[]).exits(125).says("\"gluster\" not found");
 
         let late = template().replace("cd /var", "sleep 1; cd /var");
-        assert_eq!(run(&[writer, endpoints(), late.into()], &[]).success().stderr, "");
+        let output = run(&[writer, endpoints(), late.into()], &[]).success();
+        assert!(!output.stderr.contains("warning"), "{output}");
         assert_eq!(fs::read_to_string("brick/greeting").unwrap(), "hello\n");
 
         let script =

@@ -354,13 +354,22 @@ fn before_linux_6_5_new_mounts_go_on_top_up_to_a_count() {
     with_bindfs(|_| {
         let serve = Serve::start(&[("MOUNTLET_ASSUME_KERNEL", "6.4")]);
         let pod = start_demanding(json!({}));
-        let stacked = || pod.app.layout().iter().filter(|it| it.starts_with("/data-sub ")).count();
-        let count = own_mounts().len();
+        let at =
+            |start| Vec::from_iter(pod.app.layout().into_iter().filter(|it| it.starts_with(start)));
+        let stacked = || at("/data-ro ").len();
+        let (count, sub_paths) = (own_mounts().len(), [at("/data-sub "), at("/data-file ")]);
         for healings in 1..=16 {
+            if healings < 3 {
+                // Once the kernel's names have expired, a lookup of a subPath fails in the dead mount.
+                std::thread::sleep(std::time::Duration::from_millis(1100));
+            }
             Process::bindfs("docs").kill();
-            fs::read_dir(pod.app.path("/data")).unwrap();
+            if healings >= 3 {
+                fs::read_dir(pod.app.path("/data")).unwrap();
+            }
             pod.assert_whole();
             assert_eq!(stacked(), 1 + healings);
+            assert_eq!([at("/data-sub "), at("/data-file ")], sub_paths);
             eventually("nothing piles up on the node", || own_mounts().len() == count);
         }
         Process::bindfs("docs").kill();

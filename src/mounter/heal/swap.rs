@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 
-use super::table::Table;
+use super::table::{Table, sub_path};
 use crate::linux::detached::Detached;
 use crate::linux::mount;
 use crate::linux::mount_namespace::{MountNamespace, in_scratch};
@@ -20,6 +20,9 @@ pub enum Method<'a> {
     Beneath,
     /// A mount that arrives by propagation goes beneath one that is there, on any kernel. So where
     /// the parent is shared, as the kubelet's folder is, the new one is mounted on a peer of it.
+    ///
+    /// A subPath's parent is made shared for the moment. The kernel would drop a mount on top of
+    /// a subPath as soon as a lookup of that name failed in the dead file system.
     ByPeerOf(&'a Mount),
     /// The old mount stays until its container ends.
     OnTop,
@@ -33,8 +36,9 @@ impl<'a> Method<'a> {
         can_attach_beneath: bool,
     ) -> Result<Self> {
         let under: Vec<&Mount> = table.under(old).collect();
-        let shared_parent = table.get(old.parent).filter(|parent| parent.shared.is_some());
-        Ok(match (under.first(), shared_parent) {
+        let parent = table.get(old.parent);
+        let parent = parent.filter(|it| it.shared.is_some() || sub_path(old) != Path::new("/"));
+        Ok(match (under.first(), parent) {
             (Some(next), _) if next.device == live_device => Self::Uncover,
             _ if can_attach_beneath => Self::Beneath,
             (None, Some(parent)) => Self::ByPeerOf(parent),
@@ -58,15 +62,17 @@ impl<'a> Method<'a> {
     ) -> Result<()> {
         let top = namespace.enter(|inside| inside.open(old))?;
         if let Self::ByPeerOf(parent) = self {
-            let folder = old.point.parent().zip(old.point.file_name());
-            let (folder, name) = folder.context("it is the root")?;
-            let peer =
-                namespace.enter(|inside| Ok(Detached::bind(inside.open_on(parent, folder)?)?))?;
-            in_scratch(|| {
-                peer.attach(mount::open_path(bench)?)?;
-                let point = rustix::fs::openat(&peer, name, mount::HANDLE, Mode::empty())?;
-                new.attach(point).context("cannot mount on a peer of its parent")
-            })?;
+            let lent =
+                parent.shared.is_none().then(|| namespace.enter(|inside| inside.open(parent)));
+            let lent = lent.transpose()?;
+            let set = |mode| {
+                lent.iter()
+                    .try_for_each(|it| namespace.enter(|inside| inside.set_propagation(it, mode)))
+            };
+            set(mount::SHARED)?;
+            let tucked = tuck(namespace, (parent, old), new, bench);
+            // With its peer gone, a slave is what it was before: private, or its old master's.
+            set(mount::SLAVE).and(tucked)?;
         }
         namespace.enter(|inside| {
             match self {
@@ -78,7 +84,30 @@ impl<'a> Method<'a> {
                     return new.attach(&top).context("cannot mount on top of it");
                 }
             }
-            inside.detach(&top).context("cannot unmount it")
+            inside.detach(&top).context("cannot unmount it")?;
+            // Whatever comes by propagation is shared, which the old mount was not.
+            if let (Self::ByPeerOf(_), None) = (self, old.shared) {
+                let new = inside.open_path(&old.point)?;
+                inside.set_propagation(&new, mount::RSLAVE)?;
+            }
+            Ok(())
         })
     }
+}
+
+/// Mounts `new` on a peer of `parent`, at the place of `old`.
+fn tuck(
+    namespace: &MountNamespace,
+    (parent, old): (&Mount, &Mount),
+    new: &Detached,
+    bench: &Path,
+) -> Result<()> {
+    let folder = old.point.parent().zip(old.point.file_name());
+    let (folder, name) = folder.context("it is the root")?;
+    let peer = namespace.enter(|inside| Ok(Detached::bind(inside.open_on(parent, folder)?)?))?;
+    in_scratch(|| {
+        peer.attach(mount::open_path(bench)?)?;
+        let point = rustix::fs::openat(&peer, name, mount::HANDLE, Mode::empty())?;
+        new.attach(point).context("cannot mount on a peer of its parent")
+    })
 }

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 pub use claim::{add_built_in_class, tend_claim};
 pub use holds::Holds;
 pub use job::{exit_code, outcome as job_outcome, remaining};
-pub use schedule::{claims_of, hold_claims, schedule};
+pub use schedule::{assign, claims_of, hold_claims, schedule};
 
 use super::engine::Engine;
 use crate::manifest::{self, Key, Kind, Object, Resource};

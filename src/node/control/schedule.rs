@@ -45,11 +45,18 @@ pub fn schedule<'a>(engine: &'a Engine, pod: &Arc<Pod>) -> Result<&'a Node> {
         bail!(claim::not_bound(claim));
     }
     ensure_free(engine, pod, node, &claims)?;
-    engine.store.update(&pod.key(), |pod: &mut Pod| {
-        pod.spec.get_or_insert_default().node_name = Some(node.name().to_owned());
-    })?;
+    // Only a choice among several nodes is worth waiting for the disk.
+    if engine.node_of(pod).is_some() {
+        engine.store.observe(&pod.key(), |pod| assign(pod, node));
+    } else {
+        engine.store.update(&pod.key(), |pod| assign(pod, node))?;
+    }
     hold_claims(engine, pod, node);
     Ok(node)
+}
+
+pub fn assign(pod: &mut Pod, node: &Node) {
+    pod.spec.get_or_insert_default().node_name = Some(node.name().to_owned());
 }
 
 /// Also its host ports.

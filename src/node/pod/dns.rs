@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Pod, PodDNSConfig};
 
 use super::sandbox::Sandbox;
@@ -35,10 +35,15 @@ fn full_name(pod: &Pod) -> Option<String> {
     Some(format!("{}.{subdomain}.{}.svc.cluster.local", hostname(pod), pod.namespace()))
 }
 
-pub fn kernel_hostname(pod: &Pod) -> String {
-    full_name(pod)
-        .filter(|_| spec_of(pod).set_hostname_as_fqdn == Some(true))
-        .unwrap_or_else(|| hostname(pod))
+pub fn kernel_hostname(pod: &Pod) -> Result<String> {
+    let full = full_name(pod).filter(|_| spec_of(pod).set_hostname_as_fqdn == Some(true));
+    let name = full.unwrap_or_else(|| hostname(pod));
+    ensure!(
+        name.len() <= 64,
+        "the FQDN {name} is too long for a host name, which has at most 64 characters; shorten \
+         hostname or subdomain, or remove setHostnameAsFQDN"
+    );
+    Ok(name)
 }
 
 /// The name that the pod's processes get from `uname`.
@@ -66,6 +71,17 @@ pub fn write_files(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
         .zip(contents)
         .try_for_each(write)
         .with_context(|| format!("cannot write to {}", folder.display()))
+}
+
+/// The kubelet writes this file anew for each container, and leaves the other two.
+pub fn restore_hosts(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
+    let (path, text) = (folder.join(FILES[0]), hosts(pod, sandbox));
+    if path.metadata().is_ok_and(|it| it.len() == text.len() as u64)
+        && fs::read(&path)? == text.as_bytes()
+    {
+        return Ok(());
+    }
+    fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn hosts(pod: &Pod, sandbox: &Sandbox) -> String {
@@ -121,13 +137,15 @@ fn resolver(inherited: &str, config: Option<&PodDNSConfig>) -> String {
     }
     let config = config.cloned().unwrap_or_default();
     for (list, more) in [(&mut servers, config.nameservers), (&mut searches, config.searches)] {
-        let new: Vec<_> = more.into_iter().flatten().filter(|each| !list.contains(each)).collect();
-        list.extend(new);
+        list.extend(more.into_iter().flatten());
+        let mut seen = std::collections::HashSet::new();
+        list.retain(|each| seen.insert(each.clone()));
     }
     for option in config.options.into_iter().flatten() {
         let name = option.name.unwrap_or_default();
         options.retain(|each| each.split(':').next() != Some(&name));
-        options.push(option.value.map_or(name.clone(), |value| format!("{name}:{value}")));
+        let value = option.value.filter(|value| !value.is_empty());
+        options.push(value.map_or(name.clone(), |value| format!("{name}:{value}")));
     }
     let line = |keyword: &str, words: &[String]| {
         if words.is_empty() { String::new() } else { format!("{keyword} {}\n", words.join(" ")) }

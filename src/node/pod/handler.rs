@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use http::header::HOST;
+use http::header::{ACCEPT, CONNECTION, HOST, USER_AGENT};
 use http_body_util::Empty;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::{self as api, ExecAction, HTTPGetAction, LifecycleHandler, Probe};
@@ -103,14 +103,20 @@ impl Worker {
     ) -> Result<http::StatusCode> {
         let stream = self.connect(action.host.as_deref(), port_number(spec, &action.port)?).await?;
         let (peer, path) = (stream.peer_addr()?, action.path.as_deref().unwrap_or_default());
-        let mut request =
-            http::Request::get(format!("/{}", path.strip_prefix('/').unwrap_or(path)));
+        let mut request = http::Request::get(request_target(path));
         for header in action.http_headers.iter().flatten() {
             request = request.header(&header.name, &header.value);
         }
         let mut request = request.body(Empty::<bytes::Bytes>::new())?;
-        request.headers_mut().entry(HOST).or_insert(peer.to_string().parse()?);
-        request.headers_mut().entry(http::header::USER_AGENT).or_insert("kube-probe/1.34".parse()?);
+        let host = peer.to_string();
+        for (name, value) in [
+            (HOST, &*host),
+            (USER_AGENT, "kube-probe/1.34"),
+            (ACCEPT, "*/*"),
+            (CONNECTION, "close"),
+        ] {
+            request.headers_mut().entry(name).or_insert(value.parse()?);
+        }
         if action.scheme.as_deref() != Some("HTTPS") {
             return send(stream, request).await;
         }
@@ -121,14 +127,33 @@ impl Worker {
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(AnyCertificate));
         let connector = TlsConnector::from(Arc::new(config.with_no_client_auth()));
-        send(connector.connect(peer.ip().into(), stream).await?, request).await
+        let stream = connector.connect(peer.ip().into(), stream).await;
+        send(
+            stream.context("no TLS handshake; if the server speaks plain HTTP, remove scheme")?,
+            request,
+        )
+        .await
     }
+}
+
+/// Escapes what a URL cannot hold, as the kubelet does.
+fn request_target(path: &str) -> String {
+    let path = path.split('#').next().unwrap_or_default();
+    let escape = |byte: u8| match byte {
+        b'!'..=b'~' if !b"\"<>\\^`{|}".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    let escaped: String = path.strip_prefix('/').unwrap_or(path).bytes().map(escape).collect();
+    format!("/{escaped}")
 }
 
 async fn exec(container: &Container, action: &ExecAction) -> Result<()> {
     let command = action.command.as_deref().unwrap_or_default();
     let ended = container.exec(command).await?;
-    ensure!(ended.code == 0, "{command:?} exited with {} {}", ended.code, ended.output);
+    ensure!(
+        ended.code == 0,
+        format!("{command:?} exited with {} {}", ended.code, ended.output).trim_end().to_owned()
+    );
     Ok(())
 }
 
@@ -136,8 +161,10 @@ async fn send(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send,
     request: http::Request<Empty<bytes::Bytes>>,
 ) -> Result<http::StatusCode> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream))
+        .await?;
     let drive = async {
         let _ = connection.await;
         std::future::pending().await
@@ -199,5 +226,16 @@ impl ServerCertVerifier for AnyCertificate {
         rustls::crypto::aws_lc_rs::default_provider()
             .signature_verification_algorithms
             .supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_path_is_escaped_once() {
+        for (path, target) in [("", "/"), ("a b?x=1#c", "/a%20b?x=1"), ("/é%20{", "/%C3%A9%20%7B")]
+        {
+            assert_eq!(super::request_target(path), target);
+        }
     }
 }

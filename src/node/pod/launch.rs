@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::env::{self, Env};
 use super::sandbox::Sandbox;
-use super::{Worker, dns};
+use super::{Worker, dns, oom};
 use crate::container::log::Retention;
 use crate::container::{Bind, Container, Device, Spec, User};
 use crate::image::Image;
@@ -57,6 +57,7 @@ impl Worker {
         let (pod, sandbox) = (self.pod(), self.sandbox.get().context("the pod has no sandbox")?);
         let files = &self.host.get().context("the pod has no node")?.files;
         let env = env::of(&self.engine.store, &pod, spec)?;
+        dns::restore_hosts(&self.dir(), &pod, sandbox)?;
         container.create(&sandbox.id)?;
         let origin = Origin {
             image: spec.image.clone().unwrap_or_default(),
@@ -85,6 +86,7 @@ impl Worker {
             security: &security,
             seccomp_profile: &|name| seccomp_profile(files, &seccomp_dir.join(name)),
             resources: &spec.resources.clone().unwrap_or_default(),
+            oom_score_adjustment: oom::adjustment(&pod, spec),
         };
         let expected = self.expect_escapes(spec, container, &escapes)?;
         let retention =
@@ -120,7 +122,7 @@ impl Worker {
                 read_only,
             ));
         }
-        planned.push(Planned::implicit(sandbox.shm.clone(), "/dev/shm", false));
+        planned.extend(sandbox.shm.clone().map(|shm| Planned::implicit(shm, "/dev/shm", false)));
         if let Some(destination) =
             spec.termination_message_path.as_ref().filter(|path| !path.is_empty())
         {

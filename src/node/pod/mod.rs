@@ -8,6 +8,7 @@ mod env;
 mod eviction;
 mod handler;
 mod launch;
+mod oom;
 mod probe;
 mod sandbox;
 mod status;
@@ -71,8 +72,8 @@ impl Worker {
         });
         worker.work.close();
         // A pod that an earlier process had begun keeps its node and claims, ahead of any new pod.
-        let node = spec_of(&pod).node_name.as_deref().and_then(|name| engine.node(name));
-        if let Some(node) = node.filter(|_| worker.dir().exists()) {
+        if let Some(node) = engine.node_of(&pod).filter(|_| worker.dir().exists()) {
+            engine.store.observe(&worker.key, |pod| control::assign(pod, node));
             control::hold_claims(engine, &pod, node);
             worker.take_place(node);
         }
@@ -82,7 +83,7 @@ impl Worker {
 
     pub fn update(&self, pod: &Arc<Pod>) {
         self.desired.send_if_modified(|known| {
-            let changed = known.metadata != pod.metadata;
+            let changed = !Arc::ptr_eq(known, pod) && known.metadata != pod.metadata;
             *known = pod.clone();
             changed
         });

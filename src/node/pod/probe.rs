@@ -92,6 +92,7 @@ impl Worker {
                     None,
                 );
             }
+            self.end_turn(index);
             if let Some(probe) = &spec.startup_probe
                 && let Err(error) =
                     Prober::new("startup", probe, started).verdict(self, &spec, container).await
@@ -101,6 +102,7 @@ impl Worker {
             let _ = std::fs::write(has_started, "");
         }
         self.change(index, |each| {
+            each.has_had_turn = true;
             each.cleared |= each.role == Role::Sidecar;
             (each.status.started, each.status.ready) =
                 (Some(true), each.role != Role::Init && spec.readiness_probe.is_none());

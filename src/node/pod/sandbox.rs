@@ -11,16 +11,16 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{PodSpec, VolumeMount};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Worker, dns};
 use crate::container::{Isolation, Namespaces};
 use crate::linux::namespace::{self, Namespace};
-use crate::linux::{interface, mount, remove, socket};
+use crate::linux::{interface, mount, path, remove, socket};
 use crate::state::{self, Keep};
-use crate::volume::spec_of;
+use crate::volume::{containers, spec_of};
 
 const FOLDER: &str = "sandbox";
 const PAUSE_SOCKET: &str = "pause.sock";
@@ -30,7 +30,8 @@ pub struct Sandbox {
     /// Tells the containers of this sandbox from those of one before a reboot.
     pub id: String,
     pub namespaces: Namespaces,
-    pub shm: PathBuf,
+    /// With none, the container has its own.
+    pub shm: Option<PathBuf>,
     pub ip: Ipv4Addr,
     pub host_ip: Ipv4Addr,
 }
@@ -71,9 +72,14 @@ impl Worker {
                 spec.host_network == Some(true) || self.engine.network.is_hosts(),
                 "net",
             ),
-            ipc: shared_unless(spec.host_ipc == Some(true), "ipc"),
+            ipc: match spec.host_ipc == Some(true) {
+                false if has_nobody_to_share_with(spec) => Isolation::Own,
+                host => shared_unless(host, "ipc"),
+            },
             pid: pid_isolation(spec, &folder),
-            hostname: (spec.host_network != Some(true)).then(|| dns::kernel_hostname(&pod)),
+            hostname: (spec.host_network != Some(true))
+                .then(|| dns::kernel_hostname(&pod))
+                .transpose()?,
         };
         let runtime = tokio::runtime::Handle::current();
         namespace::on_own_thread(|| {
@@ -95,16 +101,31 @@ impl Worker {
             Ok(())
         })?;
 
-        let mut shm = PathBuf::from("/dev/shm");
-        if namespaces.ipc != Isolation::Host {
-            shm = folder.join("shm");
-            state::create_private_dir(&shm)?;
-            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-            mount::new("tmpfs", &shm, flags, b"mode=1777,size=65536k")?;
-        }
+        let shm = match namespaces.ipc {
+            Isolation::Host => Some(PathBuf::from("/dev/shm")),
+            Isolation::Own => None,
+            Isolation::Shared(_) => Some(mount_shm(folder.join("shm"))?),
+        };
         let host_ip = interface::host_address();
         Ok(Sandbox { id: uuid::Uuid::new_v4().to_string(), namespaces, shm, ip: host_ip, host_ip })
     }
+}
+
+/// Such a pod needs no mount on the host for its IPC namespace and `/dev/shm`, and each of those
+/// slows every later start. A volume above `/dev/shm` would hide the container's own.
+fn has_nobody_to_share_with(spec: &PodSpec) -> bool {
+    let hides_shm =
+        |mount: &VolumeMount| Path::new("/dev").starts_with(path::clean(&mount.mount_path));
+    spec.restart_policy.as_deref() == Some("Never")
+        && containers(spec).count() == 1
+        && !spec.containers[0].volume_mounts.iter().flatten().any(hides_shm)
+}
+
+fn mount_shm(target: PathBuf) -> Result<PathBuf> {
+    state::create_private_dir(&target)?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount::new("tmpfs", &target, flags, b"mode=1777,size=65536k")?;
+    Ok(target)
 }
 
 fn pid_isolation(spec: &PodSpec, folder: &Path) -> Isolation {

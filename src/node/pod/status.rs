@@ -44,6 +44,8 @@ pub struct Tracked {
     pub status: ContainerStatus,
     /// Whether the containers after it may start.
     pub cleared: bool,
+    /// Whether it has had its first try and its postStart, which the next container waits for.
+    pub has_had_turn: bool,
     /// Whether it has ended, and will not be started again.
     pub done: bool,
     /// The last start whose end has been dealt with.
@@ -77,6 +79,7 @@ impl State {
                 role,
                 status,
                 cleared: role == Role::Main,
+                has_had_turn: false,
                 done: false,
                 concluded: None,
                 follower,

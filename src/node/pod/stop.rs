@@ -97,12 +97,21 @@ impl Worker {
         }
         let name = lifecycle.stop_signal.or_else(|| Origin::of(container)?.stop_signal);
         let number = name.and_then(|name| signal::number(&name)).unwrap_or(libc::SIGTERM);
-        // The end of a run need not wait out a helper such as `sleep`, which cannot hear the signal.
-        let is_runs_helper = self.engine.is_closing() && !is_foreground(&self.pod());
-        if !(is_runs_helper && status.pid.is_some_and(|pid| signal::is_dropped(pid, number))) {
+        if !(self.is_in_runs_way(index)
+            && status.pid.is_some_and(|pid| signal::is_dropped(pid, number)))
+        {
             container.signal(number).await;
             sleep_until(deadline.max(Instant::now() + LAST_CHANCE)).await;
         }
+    }
+
+    /// Such a container is not waited for if it cannot hear the signal, as `sleep` cannot.
+    fn is_in_runs_way(&self, index: usize) -> bool {
+        let (run, state) = (self.engine.output.get(), self.state.borrow());
+        let is_spent_sidecar =
+            state.containers[index].role == Role::Sidecar && state.has_finished();
+        (self.engine.is_closing() && !is_foreground(&self.pod()))
+            || run.is_some_and(|run| is_spent_sidecar || run.failed.is_cancelled())
     }
 
     /// Returns when a delete with a shorter grace period has run out.

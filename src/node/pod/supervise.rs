@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use futures_util::TryFutureExt;
 use k8s_openapi::api::core::v1::{
     self as api, ContainerState, ContainerStateRunning, ContainerStateTerminated,
 };
 
 use super::Worker;
 use super::launch::Origin;
-use super::status::{Role, time};
+use super::status::{Role, Tracked, time};
 use crate::container::{Container, End, Ending, Status};
 use crate::linux::remove;
 use crate::node::control::is_foreground;
@@ -53,6 +54,7 @@ impl Worker {
                     () = self.image_changed(index, &container) => kill_within = Some(self.deadline(None)),
                 }
             }
+            self.end_turn(index);
             if let Some(deadline) = kill_within {
                 self.terminate(index, &container, deadline).await;
             }
@@ -80,24 +82,32 @@ impl Worker {
 
     async fn start(self: &Arc<Self>, index: usize, container: &Container) -> Status {
         let mut state = self.state.subscribe();
-        let _ =
-            state.wait_for(|state| state.containers[..index].iter().all(|each| each.cleared)).await;
+        let lets_pass = |each: &Tracked| each.cleared && each.has_had_turn;
+        let _ = state.wait_for(|state| state.containers[..index].iter().all(lets_pass)).await;
         let name = self.container_name(index);
         let pull = || async {
             let (spec, volumes) =
                 (self.container_spec(index), self.volumes().context("the pod has no node")?);
             let image = volumes
                 .image(spec.image.as_deref().unwrap_or_default(), spec.image_pull_policy.as_deref())
-                .await?;
+                .await
+                .inspect_err(|_| self.end_turn(index))?;
             Ok((spec, image))
         };
         let (spec, image) =
             self.retry(Step::Image(name.clone()), "its image is being pulled", pull).await;
-        let launch =
-            || self.launch_and_await(index, spec.clone(), container.clone(), image.clone());
+        let launch = || {
+            let start =
+                self.launch_and_await(index, spec.clone(), container.clone(), image.clone());
+            self.engine.turns.take(start).inspect_err(|_| self.end_turn(index))
+        };
         let status = self.retry(Step::Container(name.clone()), "it is being started", launch).await;
         self.engine.events.normal(&self.key, "Started", format_args!("started container {name}"));
         status
+    }
+
+    pub(super) fn end_turn(&self, index: usize) {
+        self.state.send_modify(|state| state.containers[index].has_had_turn = true);
     }
 
     async fn launch_and_await(
@@ -250,7 +260,8 @@ impl Worker {
         if !self.streams_output() && end.code != 0 && !last_words.is_empty() {
             message += &format!("; its last output:\n{}", last_words.trim_end());
         }
-        if end.code == 0 && is_foreground(&pod) && self.engine.output.get().is_some() {
+        let always = spec_of(&pod).restart_policy.as_deref() == Some("Always");
+        if end.code == 0 && always && is_foreground(&pod) && self.engine.output.get().is_some() {
             message += "; with restartPolicy: Never, the pod would end";
         }
         if self.engine.events.record(

@@ -1,5 +1,7 @@
 //! The objects of a node: in memory, and one file each so that they outlive the process.
 
+mod changes;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,13 +11,20 @@ use anyhow::{Context, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
+use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
+pub use changes::Changes;
+
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::pending::Awaited;
 use crate::state::{self, Keep};
+
+/// A file that holds room on the disk, so that the pod that has filled it can still be deleted.
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 1 << 20;
 
 pub struct Store {
     entries: Mutex<BTreeMap<Key, Entry>>,
@@ -135,11 +144,27 @@ impl Store {
         if write {
             let (file, keep) = self.file(&key);
             state::create_private_dir(file.parent().unwrap_or(Path::new("/")))?;
-            state::write_json(&file, &entry, keep)?;
+            let save = || state::write_json(&file, &entry, keep);
+            let is_leaving = entry.object.metadata().deletion_timestamp.is_some();
+            save().or_else(|error| {
+                let freed = is_leaving && fs::remove_file(self.folders.disk.join(RESERVE)).is_ok();
+                if freed { save() } else { Err(error) }
+            })?;
+            if key.kind == Kind::Pod && keep == Keep::Reboot && !is_leaving {
+                self.reserve_room();
+            }
         }
         self.announce(key.kind);
         self.entries.lock().insert(key, entry);
         Ok(())
+    }
+
+    /// Does nothing on a disk that is full already.
+    fn reserve_room(&self) {
+        let path = self.folders.disk.join(RESERVE);
+        if let Ok(file) = fs::File::options().append(true).create(true).open(path) {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES);
+        }
     }
 
     pub fn remove(&self, key: &Key) -> Result<()> {
@@ -169,7 +194,7 @@ impl Store {
 
     /// Subscribe before reading, and no change is missed.
     pub fn watch(&self, kinds: &[Kind]) -> Changes {
-        Changes(kinds.iter().map(|kind| self.changes[kind].subscribe()).collect())
+        kinds.iter().fold(Changes::none(), |all, kind| all.and(&self.changes[kind]))
     }
 }
 
@@ -184,32 +209,4 @@ fn typed<T: Resource>(change: impl FnOnce(&mut T)) -> impl FnOnce(&mut Object) {
 
 pub fn now() -> Time {
     Time(Timestamp::now())
-}
-
-/// A subscription to several sources of change.
-pub struct Changes(Vec<watch::Receiver<()>>);
-
-impl Changes {
-    pub fn and(mut self, source: &watch::Sender<()>) -> Self {
-        self.0.push(source.subscribe());
-        self
-    }
-
-    /// As [`Changes::next`], but returns at `due` at the latest.
-    pub async fn next_before(&mut self, due: Option<tokio::time::Instant>) {
-        match due {
-            Some(due) => drop(tokio::time::timeout_at(due, self.next()).await),
-            None => self.next().await,
-        }
-    }
-
-    /// Returns once anything has changed since the subscription or the last call.
-    pub async fn next(&mut self) {
-        if self.0.is_empty() {
-            return std::future::pending().await;
-        }
-        let waits = self.0.iter_mut().map(|source| Box::pin(source.changed()));
-        let _ = futures_util::future::select_all(waits).await;
-        self.0.iter_mut().for_each(watch::Receiver::mark_unchanged);
-    }
 }

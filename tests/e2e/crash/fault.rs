@@ -1,0 +1,65 @@
+//! What goes wrong during a step.
+
+use tonic::Code;
+
+use super::Dice;
+use super::slot::Slot;
+
+/// Each call that does something at a driver, and the one that undoes it.
+pub const CALLS: [[&str; 2]; 4] = [
+    ["CreateVolume", "DeleteVolume"],
+    ["ControllerPublishVolume", "ControllerUnpublishVolume"],
+    ["NodeStageVolume", "NodeUnstageVolume"],
+    ["NodePublishVolume", "NodeUnpublishVolume"],
+];
+
+/// Those of the driver, and the full disk, last until the sequence ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    None,
+    KillNode,
+    /// The processes that have this argument at this place.
+    Kill(usize, &'static str),
+    /// The driver does nothing, and says so.
+    Refuse(&'static str),
+    /// The driver does the work, and answers with an error that leaves it uncertain.
+    Doubt(&'static str),
+    Hang(&'static str),
+    FullDisk,
+}
+
+impl Fault {
+    pub fn random(dice: &mut Dice, slot: Slot) -> Self {
+        let call = dice.pick(CALLS.as_flattened());
+        let of_slot: &[Self] = match slot {
+            Slot::Csi => &[
+                Self::Kill(0, "test-driver"),
+                Self::Refuse(call),
+                Self::Doubt(call),
+                Self::Hang(call),
+            ],
+            Slot::Mounter => &[Self::Kill(0, "bindfs"), Self::Kill(1, "supervise")],
+            Slot::MountPod => &[Self::Kill(0, "tini"), Self::Kill(1, "/usr/local/bin/mount")],
+            _ => &[Self::KillNode],
+        };
+        match dice.below(10) {
+            0 => Self::None,
+            1 => Self::FullDisk,
+            2..5 => Self::KillNode,
+            _ => dice.pick(of_slot),
+        }
+    }
+
+    /// The call that it hits, and the test driver's setting for that.
+    pub fn of_driver(self) -> Option<(&'static str, serde_json::Value)> {
+        use serde_json::json;
+        match self {
+            Self::Refuse(call) => Some((call, json!({"code": Code::Internal as i32}))),
+            Self::Doubt(call) => {
+                Some((call, json!({"code": Code::Unavailable as i32, "after": true})))
+            }
+            Self::Hang(call) => Some((call, json!({"hang": true}))),
+            _ => None,
+        }
+    }
+}
