@@ -13,6 +13,10 @@ use crate::image::{Store, Tag};
 use crate::{report, state};
 
 #[derive(Subcommand)]
+#[command(after_help = "Examples:
+  mountlet image pull busybox:1.37
+  mountlet image load app.tar.gz
+  mountlet image ls")]
 pub enum Command {
     /// Download images from their registries
     #[command(after_help = "Example:\n  mountlet image pull busybox:1.37 localhost:5000/app")]

@@ -6,21 +6,31 @@ mod driver;
 mod explain;
 mod image;
 mod input;
+mod manual;
 mod mounts;
 mod objects;
 mod output;
 mod run;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::report;
 
+const EXAMPLES: &str = "\
+Examples:
+  sudo mountlet run pod.yaml
+  mountlet check deploy/
+  sudo mountlet explain /mnt/disk --holders
+  mountlet driver manifests --image registry.example/mountlet:0.1 | kubectl apply -f -";
+
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 struct Cli {
     /// The state folder
     #[arg(long, global = true, env = "MOUNTLET_ROOT", default_value = "/var/lib/mountlet")]
@@ -53,6 +63,10 @@ enum Command {
     Image(image::Command),
     /// Be the CSI driver for Mounters on a Kubernetes node, or print its installation
     Driver(driver::Args),
+    /// Print a script that completes mountlet's commands in a shell
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for each command
+    Man(manual::ManArgs),
 }
 
 pub fn main() -> ExitCode {
@@ -72,7 +86,7 @@ pub fn main() -> ExitCode {
 }
 
 fn is_run() -> bool {
-    let matches = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
     matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
 }
 
@@ -88,6 +102,8 @@ fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
         Command::Explain(args) => explain::run(args),
         Command::Driver(args) => driver::run(args),
         Command::Image(command) => image::run(&root, command),
+        Command::Completions(args) => manual::completions(Cli::command(), args),
+        Command::Man(args) => manual::man(Cli::command(), args),
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod check;
+mod completions;
 mod conformance;
 mod crash;
 mod csi;

@@ -34,13 +34,18 @@ pub enum MountCommand {
     /// Mount a file or folder of the host into a node
     #[command(after_help = EXAMPLES)]
     Add {
+        /// The node's name, as `get nodes` shows it
         node: String,
+        /// The file or folder on the host
         host_path: PathBuf,
+        /// Where it appears in the node
         container_path: PathBuf,
 
+        /// Let the node only read it
         #[arg(long)]
         read_only: bool,
 
+        /// Label it for containers, where SELinux is on
         #[arg(long)]
         selinux_relabel: bool,
 
@@ -50,7 +55,12 @@ pub enum MountCommand {
     },
     /// Unmount an extra mount. Nothing in it is deleted
     #[command(after_help = EXAMPLES)]
-    Rm { node: String, container_path: PathBuf },
+    Rm {
+        /// The node's name, as `get nodes` shows it
+        node: String,
+        /// Where the mount is in the node
+        container_path: PathBuf,
+    },
 }
 
 pub fn run(client: &Client, Command::Mount(command): Command) -> Result<()> {
