@@ -185,8 +185,11 @@ impl<R: BufRead> Entries<R> {
     ) -> Result<Entry> {
         let fields = header.as_old();
         let device = || -> Result<Dev> {
-            let (major, minor) = (header.device_major()?, header.device_minor()?);
-            Ok(rustix::fs::makedev(major.unwrap_or(0), minor.unwrap_or(0)))
+            let major = header.device_major()?.unwrap_or(0);
+            let minor = header.device_minor()?.unwrap_or(0);
+            // mknod would drop the higher bits, and make another device or a whiteout.
+            ensure!(major < 1 << 12 && minor < 1 << 20, "Linux has no device {major}:{minor}");
+            Ok(rustix::fs::makedev(major, minor))
         };
         // As in Go, only a file has content, whatever size the others claim.
         let kind = match header.entry_type() {
@@ -354,6 +357,22 @@ mod tests {
         let stream = with_records(&[("comment", &[b'a'; 2 << 20])], b"");
         let error = Entries::new(&stream[..]).next().err().unwrap();
         assert!(error.to_string().contains("limit"));
+    }
+
+    #[test]
+    fn a_device_number_that_mknod_would_cut_short_is_refused() {
+        for (major, minor, fits) in [(4095, 0xfffff, true), (4096, 0, false), (0, 1 << 20, false)] {
+            let mut header = Header::new_ustar();
+            header.set_entry_type(EntryType::Char);
+            header.set_device_major(major).unwrap();
+            header.set_device_minor(minor).unwrap();
+            header.set_cksum();
+            assert_eq!(
+                Entries::new(&header.as_bytes()[..]).next().is_ok(),
+                fits,
+                "{major}:{minor}"
+            );
+        }
     }
 
     proptest! {
