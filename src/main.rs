@@ -1,7 +1,6 @@
 //! Mount anything into a pod, with nothing installed on the host, and keep it mounted.
 //!
-//! `docs/architecture.md` describes the layers. Each module uses only those listed after it:
-//! `cli`, `node`, `volume` and `container`, `csi` and `image`, `manifest`, `state`, `linux`.
+//! `docs/architecture.md` describes the layers.
 
 mod cli;
 mod cluster;

@@ -30,6 +30,8 @@ pub enum Awaited {
     Progress,
     /// Nothing: the same call may work next time.
     Retry,
+    /// The same, though the driver has said that the request itself is wrong.
+    Correction,
 }
 
 #[derive(Clone, Debug)]

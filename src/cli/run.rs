@@ -120,5 +120,11 @@ fn become_node(root: &Path) -> Result<Root> {
         "this command mounts, so it needs root; run it with sudo"
     );
     linux::prepare_process();
-    Root::open(root)
+    let root = Root::open(root)?;
+    ensure!(
+        !root.path().as_os_str().as_encoded_bytes().contains(&b','),
+        "runc cannot use the state folder {}, as it has a comma; choose another with --root",
+        root.path().display()
+    );
+    Ok(root)
 }

@@ -23,7 +23,7 @@ pub struct Executed {
 impl Container {
     /// The runtime's command that runs `command` as the container's own process is run.
     pub fn exec_command(&self, command: &[String], terminal: bool) -> Command {
-        self.exec_with(if terminal { &["--tty"] } else { &[] }, command)
+        self.exec_with(if terminal { &["--tty", "--env", "TERM=xterm"] } else { &[] }, command)
     }
 
     fn exec_with(&self, options: &[&str], command: &[String]) -> Command {

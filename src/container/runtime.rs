@@ -98,12 +98,17 @@ impl Runtime {
         cgroup::remove(&id)?;
         remove::tree(bundle)?;
         let output = output.with_context(|| format!("cannot run {}", self.program.display()))?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let cure = if complaint.contains("hybrid") {
+            "runc works on such cgroups (apt-get install runc)"
+        } else {
+            "choose another with --runtime. Inside a container, mountlet needs --privileged"
+        };
         ensure!(
             output.status.success(),
-            "{} cannot start a container here ({}); choose another with --runtime. Inside a \
-             container, mountlet needs --privileged",
+            "{} cannot start a container here ({}); {cure}",
             self.program.display(),
-            String::from_utf8_lossy(&output.stderr).trim()
+            complaint.trim()
         );
         Ok(())
     }

@@ -63,7 +63,9 @@ impl Store {
         let refusal = first_refusal.context("no credentials were tried")?;
         let cure = match refusal.status.as_u16() {
             401 | 403 if has_credentials => "check the name, and the credentials for this registry",
-            401 | 403 => "check the name; if it is private, use imagePullSecrets or `docker login`",
+            401 | 403 => {
+                "check the name; if it is private, it needs a login for this registry in imagePullSecrets or from `docker login`"
+            }
             _ => "check the name and the tag",
         };
         Err(anyhow!("{refusal}; {cure}"))

@@ -3,6 +3,7 @@
 //! A file is read into trees that remember their lines (`text`). Each tree then takes the API
 //! server's steps: `decode`, `defaults`, `validate`. No step stops at its first fault.
 
+mod account;
 mod admit;
 mod decode;
 mod defaults;

@@ -11,6 +11,11 @@ pub fn check_update(old: &Object, new: &Object) -> Result<()> {
     let key = new.key();
     let (old, new) = (serde_json::to_value(old)?, serde_json::to_value(new)?);
     if let Some((field, rule)) = forbidden_change(kind, &old, &new) {
+        if kind == Kind::PersistentVolumeClaim {
+            bail!(
+                "{key}: {field}: {rule}; give it another name, as deleting it may delete its data"
+            );
+        }
         bail!("{key}: {field}: {rule}; delete {key} and apply it again, or give it another name");
     }
     Ok(())
@@ -72,6 +77,8 @@ fn forbidden_change(kind: Kind, old: &Value, new: &Value) -> Option<(String, &'s
                 ("spec.storageClassName", &old_spec["storageClassName"]),
             ];
             free.extend(may_be_added.iter().filter(|(_, old)| old.is_null()).map(|it| it.0));
+            // A claim stays bound when the field is left out.
+            free.extend(new_spec["volumeName"].is_null().then_some("spec.volumeName"));
             fixed_but(&free).or_else(|| shrunk_claim(old_spec, new_spec))
         }
         Kind::DaemonSet | Kind::Deployment => fixed(&["spec.selector"]),

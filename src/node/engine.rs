@@ -72,7 +72,7 @@ pub struct Engine {
     pub root: Root,
     pub folder: Folder,
     pub settings: Mutex<Settings>,
-    changing_mounts: Mutex<()>,
+    pub changing_mounts: Mutex<()>,
     pub store: Arc<Store>,
     pub nodes: Vec<Node>,
     pub drivers: Arc<Drivers>,
@@ -237,36 +237,6 @@ impl Engine {
         let (files, scratch) =
             (&node.host.files, self.folder.memory().join("trees").join(node.name()));
         (!files.is_hosts()).then_some(Tree { files, scratch, ledger: &self.ledger })
-    }
-
-    /// Changes a running node's extra mounts. If that fails, they stay as they were.
-    pub async fn change_extra_mounts(
-        self: &Arc<Self>,
-        name: String,
-        change: impl FnOnce(&mut Vec<ExtraMount>) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let engine = self.clone();
-        let work = move || {
-            let _one_at_a_time = engine.changing_mounts.lock();
-            let node = engine
-                .node(&name)
-                .with_context(|| format!("there is no node {name}; see `mountlet get nodes`"))?;
-            let tree = engine.tree(node).context(
-                "this node shows the host's files; for extra mounts, serve needs --config",
-            )?;
-            let mut settings = engine.settings.lock().clone();
-            let mounts = settings.extra_mounts.entry(name).or_default();
-            let before = mounts.clone();
-            change(mounts)?;
-            // After a crash here, the next start brings the tree back to the settings on disk.
-            let saved = tree.converge(mounts).and_then(|()| {
-                state::write_json(&engine.folder.settings(), &settings, engine.folder.keep())
-            });
-            saved.or_else(|error| tree.converge(&before).and(Err(error)))?;
-            *engine.settings.lock() = settings;
-            Ok(())
-        };
-        tokio::task::spawn_blocking(work).await?
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

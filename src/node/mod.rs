@@ -9,6 +9,7 @@ mod control;
 mod doubts;
 mod engine;
 mod events;
+mod extra_mounts;
 mod folder;
 mod member;
 mod mounters;

@@ -73,7 +73,7 @@ impl Engine {
                 .filter(|pod| pod.key() != *key && self.can_help(pod))
         };
         match &wait.awaited {
-            None | Some(Awaited::Object) => false,
+            None | Some(Awaited::Object | Awaited::Correction) => false,
             Some(Awaited::Progress | Awaited::Retry) => true,
             Some(Awaited::Claim(claim)) => {
                 self.waits.of(claim).iter().all(|(_, wait)| self.has_prospect(claim, wait))

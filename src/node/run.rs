@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
@@ -107,7 +107,7 @@ async fn attend(engine: &Arc<Engine>, run: &Run) -> Result<u8> {
     });
     announce(run);
     for object in &run.objects {
-        engine.apply(object.clone()).with_context(|| object.key().to_string())?;
+        engine.apply(object.clone())?;
     }
     engine.start().await?;
 

@@ -14,13 +14,13 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::api::{ContainerAccess, Details, Request, SOCKET};
-use super::control::{has_finished, is_deleting, owner_of};
+use super::control::{Held, has_finished, is_deleting, owner_of};
 use super::engine::{Engine, Options};
 use super::folder::{Folder, Tenure};
 use super::waits::Step;
 use crate::linux::signal::Interrupts;
 use crate::linux::socket;
-use crate::manifest::kind_config::{ExtraMount, KindNode};
+use crate::manifest::kind_config::KindNode;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::report;
 use crate::state::Root;
@@ -58,7 +58,7 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
         0 => engine.dismantle(),
         count => {
             report::notice(format_args!(
-                "{count} pods stay as they are; `mountlet prune --serve` removes them"
+                "pods stay as they are ({count} of them); `mountlet prune --serve` removes them"
             ));
             Ok(())
         }
@@ -140,28 +140,9 @@ async fn handle(engine: &Arc<Engine>, request: Request) -> Result<Value> {
         Request::Container { pod, name, previous, exec, terminal } => {
             to_value(access(engine, &pod, &name, previous, (&exec, terminal))?)?
         }
-        Request::AddMount { node, mount } => {
-            let add = move |mounts: &mut Vec<ExtraMount>| {
-                let taken = mounts.iter().find(|each| each.container_path == mount.container_path);
-                ensure!(
-                    taken.is_none_or(|each| *each == mount),
-                    "{} has another extra mount; remove that first",
-                    mount.container_path.display()
-                );
-                mounts.extend(taken.is_none().then_some(mount));
-                Ok(())
-            };
-            to_value(engine.change_extra_mounts(node, add).await?)?
-        }
+        Request::AddMount { node, mount } => to_value(engine.add_extra_mount(node, mount).await?)?,
         Request::RemoveMount { node, container_path } => {
-            let remove = move |mounts: &mut Vec<ExtraMount>| {
-                let index = mounts.iter().position(|each| each.container_path == container_path);
-                mounts.remove(index.with_context(|| {
-                    format!("there is no extra mount at {}", container_path.display())
-                })?);
-                Ok(())
-            };
-            to_value(engine.change_extra_mounts(node, remove).await?)?
+            to_value(engine.remove_extra_mount(node, container_path).await?)?
         }
     })
 }
@@ -197,10 +178,14 @@ fn describe(engine: &Engine, key: &Key) -> Details {
     };
     let volumes = pod.iter().flat_map(|pod| spec_of(pod).volumes.iter().flatten());
     let volumes = volumes.map(|volume| (volume.name.clone(), state(&volume.name))).collect();
+    let is_leaving =
+        engine.store.object(key).is_some_and(|it| it.metadata().deletion_timestamp.is_some());
+    let users = engine.holds.holders(&Held::Claim(key.clone())).into_iter().filter(|_| is_leaving);
+    let users = users.map(|holder| format!("{} is still using it", holder.pod));
     Details {
         events: engine.events.of(key),
         volumes,
-        waits: waits.iter().map(|(_, wait)| wait.message.clone()).collect(),
+        waits: waits.iter().map(|(_, wait)| wait.message.clone()).chain(users).collect(),
     }
 }
 

@@ -13,7 +13,7 @@ use super::{member, sidecar};
 use crate::container::is_capability;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
-use crate::manifest::{Manifests, Object, Resource};
+use crate::manifest::{Kind, Manifests, Object, Resource};
 use crate::volume::containers;
 
 const VOLUME_KINDS: &str = "emptyDir hostPath configMap secret downwardAPI projected image csi \
@@ -39,6 +39,7 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
         .drop_foreign_node_names(&nodes.iter().map(|node| node.name.clone()).collect::<Vec<_>>());
     let mut review = Review::default();
     for document in &manifests.documents {
+        review.object(&document.object);
         let of_mounter = Mounter::from_object(&document.object).map(|it| it.spec.as_pod());
         let pod = document.object.pod_spec().or(of_mounter.as_ref().map(|pod| (pod, "spec")));
         let Some((spec, path)) = pod else { continue };
@@ -67,6 +68,14 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
             .drain(..)
             .map(|(field, cause, cure)| document.problem(&field, cause).with_cure(cure));
         manifests.problems.extend(problems);
+    }
+    let mut extra_mounts = nodes.iter().flat_map(|node| &node.extra_mounts);
+    if extra_mounts.any(|mount| mount.container_path == Path::new("/var/local-path-provisioner"))
+        && manifests.documents.iter().any(|it| it.object.kind() == Kind::PersistentVolumeClaim)
+    {
+        let notice = "claims are kept in the state folder, and not in /var/local-path-provisioner; \
+                      for a folder of your own, write a hostPath PersistentVolume";
+        manifests.notices.push(notice.to_owned());
     }
     if !review.ignored.is_empty() {
         let fields = Vec::from_iter(review.ignored).join(", ");
@@ -312,6 +321,28 @@ impl Review {
                 "this source needs a cluster",
                 "use a Secret",
             );
+        }
+    }
+
+    fn object(&mut self, object: &Object) {
+        self.ignore_if(has_any(&object.metadata().finalizers), "finalizers");
+        match object {
+            Object::CSIDriver(driver) => {
+                self.ignore_if(has_any(&driver.spec.token_requests), "tokenRequests");
+                self.ignore_if(driver.spec.storage_capacity == Some(true), "storageCapacity");
+            }
+            Object::PersistentVolumeClaim(claim) => {
+                let class =
+                    claim.spec.as_ref().and_then(|it| it.volume_attributes_class_name.as_ref());
+                self.ignore_if(class.is_some(), "volumeAttributesClassName");
+            }
+            Object::StatefulSet(set) => {
+                let policy = set.spec.as_ref().and_then(|spec| {
+                    spec.persistent_volume_claim_retention_policy.as_ref()?.when_scaled.as_deref()
+                });
+                self.ignore_if(policy == Some("Delete"), "whenScaled");
+            }
+            _ => {}
         }
     }
 

@@ -18,6 +18,9 @@ use crate::report;
 /// An attempt that takes less is not worth showing as a wait.
 const NOTICEABLE: Duration = Duration::from_millis(100);
 
+/// A driver that is still starting may refuse a good request, so it is asked this often.
+const REFUSALS_TO_BELIEVE: u32 = 5;
+
 /// One thing that an object needs done.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -197,7 +200,7 @@ impl Engine {
         let (key, step) = &waiting.id;
         let mut backoff = Backoff::new();
         let mut watched: Option<PathWatch> = None;
-        let mut last_awaited = None;
+        let (mut last_awaited, mut refusals) = (None, 0);
         loop {
             let mut objects =
                 self.store.watch(&NOT_PODS).and(&self.holds.changed).and(&self.drivers.changed);
@@ -218,9 +221,15 @@ impl Engine {
                 Ok(value) => return value,
                 Err(error) => error,
             };
-            let (awaited, message) = (Awaited::by(&error).cloned(), format!("{error:#}"));
+            let (mut awaited, message) = (Awaited::by(&error).cloned(), format!("{error:#}"));
+            refusals = if awaited == Some(Awaited::Correction) { refusals + 1 } else { 0 };
+            if refusals > 0 && (refusals < REFUSALS_TO_BELIEVE || *step == Step::Undo) {
+                awaited = Some(Awaited::Retry);
+            }
             let described = step.describe(&message);
-            let is_new = self.events.record(key, true, step.reason(), described.clone());
+            // Every pod with a new claim waits for it.
+            let is_fault = !matches!(awaited, Some(Awaited::Claim(_)));
+            let is_new = self.events.record(key, is_fault, step.reason(), described.clone());
             // A node that is being taken down tells of every failure by itself.
             if is_new && awaited == Some(Awaited::Retry) && !self.is_closing() {
                 report::warning(format_args!("{key}: {described}; trying again"));

@@ -32,6 +32,9 @@ fn ensure_kind(files: &NodeFiles, path: &Path, kind: &str) -> Result<()> {
     let found = match created.and_then(|()| fs::metadata(&real)) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let cure = match kind {
+                _ if !files.is_hosts() && path.exists() => {
+                    "only the host has it, so add it to the kind node's extraMounts"
+                }
                 "FileOrCreate" => "create its folder, which FileOrCreate does not do",
                 "Directory" => "create it, or use type DirectoryOrCreate",
                 "File" => "create it, or use type FileOrCreate",

@@ -22,7 +22,7 @@ pub mod utility;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{self as api, Pod, PodSpec, Secret};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
@@ -130,16 +130,20 @@ impl Volumes {
 
     /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the kubelet.
     pub async fn image(&self, reference: &str, policy: Option<&str>) -> Result<Image> {
-        let names = self.spec().image_pull_secrets.iter().flatten();
-        let secrets = names
-            .filter_map(|each| self.host.store.get::<Secret>(self.pod.namespace(), &each.name));
-        let logins: Vec<Vec<u8>> = secrets
-            .filter_map(|secret| {
-                let data = secret.data.as_ref()?;
-                Some(data.get(".dockerconfigjson").or(data.get(".dockercfg"))?.0.clone())
-            })
-            .collect();
-        self.host.images.get(reference, PullPolicy::of(policy), &logins).await
+        let login = |name: &str| {
+            let secret = self.host.store.get::<Secret>(self.pod.namespace(), name)?;
+            let data = secret.data.as_ref()?;
+            Some(data.get(".dockerconfigjson").or(data.get(".dockercfg"))?.0.clone())
+        };
+        let names = || self.spec().image_pull_secrets.iter().flatten().map(|it| it.name.as_str());
+        let logins: Vec<Vec<u8>> = names().filter_map(login).collect();
+        let image = self.host.images.get(reference, PullPolicy::of(policy), &logins).await;
+        match names().find(|name| login(name).is_none()) {
+            Some(name) => image.with_context(|| {
+                format!("the pull secret {name} is missing, or has no key .dockerconfigjson")
+            }),
+            None => image,
+        }
     }
 
     /// Whether any volume is made from objects, and so has to follow their changes.

@@ -119,7 +119,11 @@ fn lifecycle_modes_are_enforced_both_ways() {
 fn only_an_uncertain_publish_is_followed_by_an_unpublish() {
     with_driver(|_, driver| {
         let objects = [deployed(driver, &[]), inline("echo ran")];
-        for code in 1..=16 {
+        // INVALID_ARGUMENT is the one answer that ends a run by itself.
+        driver.set_fault(PUBLISH, json!({"code": 3, "message": "injected"}));
+        run(&objects, &[]).exits(125).says("cannot start").says("injected");
+        assert_eq!(take_calls(driver), [PUBLISH; 5]);
+        for code in (1..=16).filter(|&code| code != 3) {
             driver.set_fault(PUBLISH, json!({"code": code, "message": "injected"}));
             let running = Running::run(&objects, &[]);
             eventually("the error is shown", || running.stderr().contains("injected"));

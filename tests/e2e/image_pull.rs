@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Value, json};
 
 use crate::image_fixtures::*;
-use crate::sandbox::{MOUNTLET, Output, eventually, mountlet, sandbox, sh};
+use crate::pods::{merged, object, pod_with, run};
+use crate::sandbox::{BUSYBOX, MOUNTLET, Output, eventually, mountlet, sandbox, sh};
 
 const REGISTRY: &str = "127.0.0.1:5000";
 const PROXY: &str = "127.0.0.1:5001";
@@ -186,6 +187,28 @@ fn basic_credentials_come_from_docker_or_podman() {
         log_in("/run/containers/0/auth.json", json!({"auth": BASIC}));
         pull(APP).success();
         assert_eq!(files(APP), APP_FILES);
+    });
+}
+
+#[test]
+fn a_pod_pulls_with_its_own_secret_or_its_accounts() {
+    sandbox(|sandbox| {
+        sh("htpasswd -Bbc passwords user secret");
+        start_registry(json!({}), json!({"htpasswd": {"realm": "test", "path": "passwords"}}));
+        sandbox.load_image(BUSYBOX, &[]);
+        let logins = json!({"auths": {REGISTRY: {"auth": BASIC}}}).to_string();
+        let secret =
+            object("Secret", "login", json!({"stringData": {".dockerconfigjson": logins}}));
+        let names = json!({"imagePullSecrets": [{"name": "login"}]});
+        let volumes = json!([{"name": "app", "image": {"reference": APP}}]);
+        let plain = pod_with("ls /app", volumes, json!({}));
+        let with_own = merged(plain.clone(), json!({"spec": names}));
+
+        run(std::slice::from_ref(&with_own), &[]).exits(125).says("pull secret login is missing");
+        run(&[with_own, secret.clone()], &[]).success().prints("b\nc\n");
+        mountlet(&["image", "rm", APP]).success();
+        let account = object("ServiceAccount", "default", names);
+        run(&[plain, secret, account], &[]).success().prints("b\nc\n");
     });
 }
 

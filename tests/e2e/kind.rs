@@ -174,6 +174,9 @@ fn extra_mounts_change_on_a_running_node() {
         try_ctl("node mount add kind-control-plane /usr /mnt/data")
             .exits(1)
             .says("another extra mount");
+        try_ctl("node mount add kind-control-plane data /var/lib")
+            .exits(1)
+            .says("those pods first");
         try_ctl("node mount add kind-control-plane /usr /mnt/x --selinux-relabel")
             .exits(1)
             .says("system folder");

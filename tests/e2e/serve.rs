@@ -9,7 +9,9 @@ use crate::pods::{
     Host, Running, claim, container, host_path, object, of_claim, pod, pod_with, with_busybox,
     workload, yaml,
 };
-use crate::sandbox::{MOUNTLET, Output, eventually, mountlet, mountlet_with_input, sh};
+use crate::sandbox::{
+    BUSYBOX, MOUNTLET, Output, eventually, mountlet, mountlet_with_input, sandbox, sh,
+};
 
 pub const FOREVER: &str = "trap 'exit 0' TERM; while :; do sleep 600 & wait; done";
 
@@ -320,11 +322,52 @@ fn a_claim_that_is_in_use_outlasts_its_deletion() {
             idle("other"),
         ]);
         ready("test");
-        ctl("delete pvc data --wait=false");
+        let larger = claim("data", json!({"resources": {"requests": {"storage": "1Gi"}}}));
+        mountlet_with_input(&["apply", "-"], &yaml(&[larger])).exits(1).says("expands no volume");
+        try_ctl("delete pvc data --timeout=0.1").exits(1).says("pod/test is still using it");
         assert!(ctl("get pvc").contains("Terminating"));
         assert_eq!(exec("test", "echo still >/v/f; cat /v/f"), "still\n");
         ctl("delete pods --all");
         ctl("wait --for=delete pvc/data");
         assert_eq!(ctl("get pv -o name") + &sh("ls root/claims"), "");
+    });
+}
+
+#[test]
+fn a_stateful_sets_claim_can_be_exported_and_reset() {
+    with_busybox(|_| {
+        let _node = serve(&[]);
+        let mounts = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+        let pod = pod("db", &[container("c", FOREVER, mounts)], json!({}));
+        let templates = json!({"volumeClaimTemplates": [claim("v", json!({}))]});
+        apply(&[workload("StatefulSet", &pod, templates)]);
+        let files = || try_ctl("exec db-0 -- ls -a /v").stdout;
+        eventually("it runs", || files() == ".\n..\n");
+        exec("db-0", "touch /v/old");
+        apply(&[ctl("get pvc -o yaml").into()]);
+        mountlet_with_input(&["check", "-"], &ctl("get pv -o yaml")).success();
+        assert_eq!(files(), ".\n..\nold\n");
+
+        ctl("delete pvc v-db-0 --wait=false");
+        ctl("delete pod db-0");
+        eventually("it has a new claim", || files() == ".\n..\n");
+    });
+}
+
+#[test]
+fn the_pod_that_filled_the_disk_can_be_deleted() {
+    sandbox(|sandbox| {
+        sh("mkdir root; mount -t tmpfs -o size=32m disk root");
+        sandbox.load_image(BUSYBOX, &[]);
+        let node = serve(&[]);
+        apply(&[pod_with(FOREVER, json!([{"name": "v"}]), json!({}))]);
+        ready("test");
+        exec("test", "! cat /dev/zero >/v/all");
+        mountlet_with_input(&["apply", "-"], &yaml(&[idle("next")])).exits(1).says("No space");
+        node.stop(Signal::KILL);
+        let _node = serve(&[]);
+        ctl("delete pod test");
+        apply(&[idle("next")]);
+        ready("next");
     });
 }

@@ -257,6 +257,13 @@ async fn bind(engine: &Engine, claim: Arc<Claim>) -> Result<()> {
     })
 }
 
+pub fn outgrows(present: &Claim, applied: &Claim) -> bool {
+    let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
+    let resources = applied.spec.as_ref().and_then(|spec| spec.resources.as_ref());
+    let request = resources.and_then(|it| it.requests.as_ref()?.get("storage"));
+    capacity.zip(request).is_some_and(|(has, asks)| Quantity::of(asks) > Quantity::of(has))
+}
+
 fn reference_to(claim: &Claim) -> ObjectReference {
     ObjectReference {
         api_version: Some("v1".into()),
@@ -345,7 +352,12 @@ async fn provision(engine: &Engine, claim: &Claim) -> Result<Arc<PersistentVolum
         );
         mark(true)?;
         let path = local::provision(&engine.root.claims(), &name)?.to_string_lossy().into_owned();
-        volume.spec.get_or_insert_default().local = Some(LocalVolumeSource { path, fs_type: None });
+        let spec = volume.spec.get_or_insert_default();
+        spec.local = Some(LocalVolumeSource { path, fs_type: None });
+        // A local volume has to name its nodes, and every node has this folder.
+        let any = serde_json::json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]});
+        spec.node_affinity =
+            serde_json::from_value(serde_json::json!({"required": {"nodeSelectorTerms": [any]}}))?;
     } else {
         let node = annotation(claim, SELECTED_NODE);
         let call =

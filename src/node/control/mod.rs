@@ -10,13 +10,13 @@ mod workload;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub use claim::{add_built_in_class, tend_claim};
-pub use holds::Holds;
+pub use holds::{Held, Holds};
 pub use job::{exit_code, outcome as job_outcome, remaining};
 pub use schedule::{assign, claims_of, hold_claims, schedule};
 
@@ -41,7 +41,17 @@ impl Engine {
         if present.metadata().deletion_timestamp.is_some() {
             bail!("{key} is being deleted; apply it again when it is gone");
         }
-        manifest::check_update(&self.store.applied(&key).unwrap_or(present), object)
+        manifest::check_update(&self.store.applied(&key).unwrap_or(present.clone()), object)?;
+        if let (Object::PersistentVolumeClaim(old), Object::PersistentVolumeClaim(new)) =
+            (&present, object)
+        {
+            ensure!(
+                !claim::outgrows(old, new),
+                "{key} asks for more than its volume has, and mountlet expands no volume; keep its \
+                 size, or copy its files to a new claim"
+            );
+        }
+        Ok(())
     }
 
     pub fn apply(&self, applied: Object) -> Result<Applied> {

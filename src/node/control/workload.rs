@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::{
 use sha2::{Digest, Sha256};
 
 use super::template::{self, label, set_label};
-use super::{has_finished, is_deleting, is_ready};
+use super::{has_finished, is_deleting, is_ready, phase};
 use crate::manifest::{Object, Resource};
 use crate::node::engine::Engine;
 use crate::volume::spec_of;
@@ -120,6 +120,14 @@ pub fn reconcile(engine: &Engine, object: &Object, pods: &[Arc<Pod>]) -> Result<
     let Plan { delete, create } = plan(&wanted, &present);
     for index in delete {
         engine.delete(&pods[index].key(), None)?;
+    }
+    if let Object::StatefulSet(set) = object {
+        // A claim that was being deleted when its pod was made is gone by now.
+        let waiting =
+            pods.iter().zip(&present).filter(|(pod, it)| phase(pod) == "Pending" && !it.deleting);
+        for (pod, Present { slot, .. }) in waiting {
+            give_identity(engine, set, slot, &mut Pod::clone(pod))?;
+        }
     }
     for slot in create {
         let name = object.key().name;

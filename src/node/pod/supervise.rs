@@ -260,7 +260,8 @@ impl Worker {
         if !self.streams_output() && end.code != 0 && !last_words.is_empty() {
             message += &format!("; its last output:\n{}", last_words.trim_end());
         }
-        let always = spec_of(&pod).restart_policy.as_deref() == Some("Always");
+        let always = spec_of(&pod).restart_policy.as_deref() == Some("Always")
+            && self.state.borrow().containers[index].role == Role::Main;
         if end.code == 0 && always && is_foreground(&pod) && self.engine.output.get().is_some() {
             message += "; with restartPolicy: Never, the pod would end";
         }

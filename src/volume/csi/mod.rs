@@ -43,6 +43,7 @@ pub fn settings(store: &Store, driver: &str) -> Option<CSIDriverSpec> {
 /// Kubernetes repeats a call after any error.
 fn failed(driver: &str, error: &CallError) -> anyhow::Error {
     let awaited = match error.code() {
+        tonic::Code::InvalidArgument if driver != DRIVER => Awaited::Correction,
         _ if driver != DRIVER || error.is_uncertain() => Awaited::Retry,
         // mountlet's own driver says so when a utility has failed. Its other errors are refusals.
         tonic::Code::Internal => Awaited::Server,
