@@ -12,20 +12,33 @@ pub struct Log {
     file: File,
     segment: u64,
     length: u64,
+    is_mid_line: bool,
     /// How many segments stay. With 0 all do, and their reader removes them.
     keep: u64,
 }
 
 impl Log {
     pub fn create(keep: u64) -> io::Result<Self> {
-        Ok(Self { file: open_segment(0)?, segment: 0, length: 0, keep })
+        Ok(Self { file: open_segment(0)?, segment: 0, length: 0, is_mid_line: false, keep })
     }
 
     /// On a full disk the output is lost, which is better than a container that hangs on a write.
     pub fn append(&mut self, now: u128, stream: char, output: &[u8]) {
+        let mut rest = output;
         if self.length >= SEGMENT_BYTES {
+            // So that the oldest segment starts with a whole line, unless that line has no end.
+            let line_end = output.iter().position(|&byte| byte == b'\n');
+            if let Some(end) = line_end.filter(|_| self.is_mid_line) {
+                self.write(now, stream, &output[..=end]);
+                rest = &output[end + 1..];
+            }
             let _ = self.rotate();
         }
+        self.write(now, stream, rest);
+        self.is_mid_line = !output.ends_with(b"\n");
+    }
+
+    fn write(&mut self, now: u128, stream: char, output: &[u8]) {
         let prefix = format!("{now} {stream} ");
         let mut records = Vec::with_capacity(output.len() + 64);
         for line in output.split_inclusive(|&byte| byte == b'\n') {

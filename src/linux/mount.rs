@@ -158,15 +158,36 @@ pub struct Sharing {
 
 /// The sharing of the mount that `path` lies on. Reads the mount table only before Linux 6.8.
 pub fn sharing(path: &Path) -> Result<Sharing> {
-    if let Some(flags) = statmount_propagation(path) {
-        let has = |flag: u32| flags & u64::from(flag) != 0;
+    if let Some(status) = statmount(path) {
+        let has = |flag: u32| status.mnt_propagation & u64::from(flag) != 0;
         return Ok(Sharing { shared: has(kernel::MS_SHARED), slave: has(kernel::MS_SLAVE) });
     }
     let mount = containing(path)?;
     Ok(Sharing { shared: mount.shared.is_some(), slave: mount.master.is_some() })
 }
 
-fn statmount_propagation(path: &Path) -> Option<u64> {
+/// Whether the mount `top`, whose mount point is in `folder`, lies on top of another mount there.
+///
+/// Its unmount would travel to that one's peers, which cannot be reached to be made private.
+pub fn is_stacked(folder: impl AsFd, top: impl AsFd) -> Result<bool> {
+    let parent = match statmount(&fd_path(&top)) {
+        Some(status) => Some(status.mnt_parent_id_old.into()),
+        None => {
+            let id = id_of(&top)?;
+            mountinfo::own()?.into_iter().find(|mount| mount.id == id).map(|mount| mount.parent)
+        }
+    };
+    let holder = id_of(folder)?;
+    Ok(parent.is_some_and(|parent| parent != holder))
+}
+
+/// As [`is_stacked`], for a path that need not be a mount point.
+pub fn is_stacked_at(path: &Path) -> Result<bool> {
+    let folder = path.parent().unwrap_or(path);
+    Ok(is_mount_point(path)? && is_stacked(std::fs::File::open(folder)?, open_path(path)?)?)
+}
+
+fn statmount(path: &Path) -> Option<kernel::statmount> {
     let unique_id = StatxFlags::from_bits_retain(kernel::STATX_MNT_ID_UNIQUE);
     let status = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, unique_id).ok()?;
     if status.stx_mask & kernel::STATX_MNT_ID_UNIQUE == 0 {
@@ -182,7 +203,7 @@ fn statmount_propagation(path: &Path) -> Option<u64> {
     // SAFETY: the kernel reads `request.size` bytes, and writes no more than the size given.
     let result =
         unsafe { libc::syscall(call, &raw const request, &raw mut reply, size_of_val(&reply), 0) };
-    (result == 0).then_some(reply.mnt_propagation)
+    (result == 0).then_some(reply)
 }
 
 /// Whether a runtime can make a whole tree of mounts read-only, which takes Linux 5.12.

@@ -12,8 +12,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
 
+use super::detached::Detached;
 use super::mount;
+use super::mount_namespace::in_scratch;
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -73,11 +76,25 @@ fn remove_or_open(folder: BorrowedFd<'_>, name: &CStr) -> io::Result<Option<Owne
             Err(Errno::NOTEMPTY | Errno::EXIST) => return Ok(Some(open_folder(folder, name)?)),
             Err(Errno::BUSY) => {
                 let top = rustix::fs::openat(folder, name, mount::HANDLE, Mode::empty())?;
+                if mount::is_stacked(folder, &top).map_err(io::Error::other)? {
+                    return remove_from_outside(folder, name).map(|()| None);
+                }
                 mount::detach_fd(top).map_err(|_| Errno::BUSY)?;
             }
             Err(errno) => return Err(errno.into()),
         }
     }
+}
+
+/// Removes a mount point from a namespace that has no mounts. The kernel then drops the mounts on it
+/// everywhere, and unlike an unmount, that spreads to no peer.
+fn remove_from_outside(folder: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+    let bare = Detached::bind(folder)?;
+    let remove = || {
+        rustix::mount::unmount("/", UnmountFlags::DETACH)?;
+        Ok(remove_below(open_folder(bare.as_fd(), c".")?, name.to_owned())?)
+    };
+    in_scratch(remove).map_err(io::Error::other)
 }
 
 fn open_folder(from: BorrowedFd<'_>, name: &CStr) -> io::Result<OwnedFd> {

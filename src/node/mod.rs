@@ -13,6 +13,7 @@ mod extra_mounts;
 mod folder;
 mod member;
 mod mounters;
+mod needs;
 mod network;
 mod output;
 mod pod;

@@ -94,7 +94,10 @@ impl Sink {
         let (stream, text) = &mut self.batch;
         if *stream == Stream::Stdout && self.is_result {
             let mut stdout = io::stdout().lock();
-            if stdout.write_all(text).and_then(|()| stdout.flush()).is_err() {
+            if let Err(error) = stdout.write_all(text).and_then(|()| stdout.flush()) {
+                if error.kind() != io::ErrorKind::BrokenPipe && !self.reader_gone.is_cancelled() {
+                    crate::report::error(format_args!("cannot write to stdout: {error}"));
+                }
                 self.reader_gone.cancel();
             }
         } else {

@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::api::{ContainerAccess, Details, Request, SOCKET};
-use super::control::{Held, has_finished, is_deleting, owner_of};
+use super::control::{Held, owner_of};
 use super::engine::{Engine, Options};
 use super::folder::{Folder, Tenure};
 use super::waits::Step;
@@ -196,18 +196,12 @@ fn delete(engine: &Engine, keys: &[Key], grace: Option<i64>, force: bool) -> Res
     let goes = |pod: &Pod| {
         uids.contains(&pod.uid()) || owner_of(pod).is_some_and(|owner| uids.contains(&owner))
     };
-    let workers = engine.all_workers();
-    for leaving in workers.iter().filter(|worker| !force && goes(&worker.pod())) {
-        let stays = |pod: &Pod| !goes(pod) && !is_deleting(pod) && !has_finished(pod);
-        let served = workers
-            .iter()
-            .filter_map(|worker| worker.volumes())
-            .find(|volumes| stays(&volumes.pod) && volumes.is_served_by(&leaving.uid));
-        if let Some(served) = served {
+    for leaving in engine.store.list::<Pod>().iter().filter(|pod| !force && goes(pod)) {
+        if let Some(served) = engine.served_by(leaving, goes) {
             bail!(
-                "{} is the mount pod of a volume of {}, which would die with it; delete that first, or use --force",
-                leaving.key,
-                served.pod.key()
+                "{} is the mount pod of a volume of {served}, which would die with it; delete that \
+                 first, or use --force",
+                leaving.key()
             );
         }
     }

@@ -84,21 +84,6 @@ impl Engine {
         if is_mounter_pod(pod) {
             return 4;
         }
-        let provided = self.providers.drivers_of(pod.uid());
-        let is_bidirectional = uses_propagation(pod, Propagation::Bidirectional);
-        let is_controller = self.drivers.is_controller(pod.uid());
-        let may_provide = is_bidirectional || is_controller || !provided.is_empty();
-        let needs_it = |other: &Arc<Pod>| {
-            let Some(volumes) = self.worker(other.uid()).and_then(|worker| worker.volumes()) else {
-                return false;
-            };
-            let serves = |driver: String| {
-                provided.contains(&driver)
-                    || self.drivers.controller_pods(&driver).iter().any(|uid| uid == pod.uid())
-            };
-            volumes.is_served_by(pod.uid())
-                || volumes.used().filter_map(|volume| volumes.driver_of(volume)).any(serves)
-        };
         let has_provided_volume = spec_of(pod).volumes.iter().flatten().any(|volume| {
             volume.csi.is_some()
                 || volume.nfs.is_some()
@@ -108,9 +93,9 @@ impl Engine {
         let is_consumer = is_foreground(pod)
             || has_provided_volume
             || uses_propagation(pod, Propagation::HostToContainer);
-        match (may_provide, is_consumer) {
+        match (self.may_provide(pod), is_consumer) {
             (false, true) => 0,
-            (true, _) if all.iter().any(|other| other.uid() != pod.uid() && needs_it(other)) => 3,
+            (true, _) if all.iter().any(|other| self.needs(other, pod)) => 3,
             (true, true) => 1,
             (_, false) => 2,
         }

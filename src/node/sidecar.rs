@@ -63,6 +63,7 @@ fn read(engine: &Engine, pod: &Pod, container: &api::Container) -> Option<Sideca
     Some(Sidecar {
         pod_uid: pod.uid().to_owned(),
         role,
+        node: node.map(|node| node.name().to_owned()),
         socket: node.and_then(|node| node.host.files.real(&node_path).ok()),
         timeout: flag(&words, "timeout", false)
             .and_then(|text| humantime::parse_duration(text).ok()),

@@ -172,7 +172,18 @@ impl Tree<'_> {
         expected.map_or(Ok(()), volume::escape::Expected::happened)
     }
 
+    fn is_covered(&self, placed: &Placed) -> Result<bool> {
+        Ok(mount::id_at(&placed.target) != placed.beneath
+            && mount::is_stacked_at(&placed.target)?
+            && Some(mount::containing(&placed.target)?.parent) != placed.beneath)
+    }
+
     fn take_off(&self, placed: &Placed) -> Result<()> {
+        ensure!(
+            placed.mount.propagation != Propagation::Bidirectional || !self.is_covered(placed)?,
+            "something is mounted on top of {}, and the host would lose that too; unmount it first",
+            placed.mount.container_path.display()
+        );
         self.ledger.release(&placed.owner)?;
         // A pod may have stacked mounts of its own on it.
         while mount::id_at(&placed.target) != placed.beneath

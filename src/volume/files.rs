@@ -114,7 +114,11 @@ impl NodeFiles {
             &holder_in_view,
             if follows { mount::SLAVE } else { mount::PRIVATE },
         )?;
-        mount::detach_all(&cover)?;
+        if mount::is_stacked_at(&cover)? {
+            mount::set_propagation(&cover, mount::RSLAVE)?;
+        } else {
+            mount::detach_all(&cover)?;
+        }
         mount::rbind(&self.locate(&hidden), &cover)?;
         if mode == Propagation::Bidirectional {
             mount::copy_propagation(holder, &holder_in_view).context(

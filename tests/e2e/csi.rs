@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::pods::{
     Host, Running, claim, container, merged, object, of_claim, pod, pod_with, run, with_busybox,
-    workload,
+    workload, yaml,
 };
-use crate::sandbox::{Sandbox, eventually, mountlet, sh};
+use crate::sandbox::{Sandbox, eventually, mountlet, mountlet_with_input, sh};
 use crate::serve::{FOREVER, apply, ctl, exec, ready, serve};
 use crate::test_driver::{self, DRIVER, TestDriver};
 
@@ -447,5 +447,32 @@ fn a_driver_that_never_unpublishes_costs_no_data() {
             [&[deployed(driver, &["--controller"])][..], &claimed("echo precious >/v/f")].concat();
         run(&objects, &["--start-timeout", "6s"]).exits(125).says("giving up").says("injected");
         assert_eq!(sh(&format!("cat {DRIVER}/volumes/*/files/f")), "precious\n");
+    });
+}
+
+#[test]
+fn a_driver_that_is_deleted_with_its_consumers_sees_them_off() {
+    with_driver(|_, driver| {
+        let node = serve(&[]);
+        let objects = [&[deployed(driver, &EVERYTHING)][..], &claimed(FOREVER)].concat();
+        apply(&objects);
+        ready("test");
+        mountlet_with_input(&["delete", "-f", "-", "--timeout=90s"], &yaml(&objects)).success();
+        assert_eq!(take_calls(driver), WHOLE_LIFE);
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
+fn a_volume_is_made_and_deleted_by_the_driver_on_its_node() {
+    with_driver(|sandbox, driver| {
+        let node = |role: &str| json!({"role": role, "extraMounts": [{"hostPath": role, "containerPath": driver.data}]});
+        let config = crate::kind::config(sandbox, json!([node("control-plane"), node("worker")]));
+        let mut objects = [&[deployed(driver, &EVERYTHING)][..], &claimed("true")].concat();
+        objects[1]["volumeBindingMode"] = "WaitForFirstConsumer".into();
+        run(&objects, &["--config", &config]).success();
+        let on = |role| TestDriver { name: DRIVER.into(), data: sandbox.dir.join(role) };
+        assert_eq!(take_calls(&on("worker")), WHOLE_LIFE);
+        assert_eq!(take_calls(&on("control-plane")), [""; 0]);
     });
 }

@@ -13,7 +13,7 @@ use crate::serve::{FOREVER, apply, ctl, exec, field, ready, serve, try_ctl};
 
 const MODES: [&str; 3] = ["None", "HostToContainer", "Bidirectional"];
 
-fn config(sandbox: &Sandbox, nodes: Value) -> String {
+pub fn config(sandbox: &Sandbox, nodes: Value) -> String {
     sandbox.write(
         "kind.yaml",
         json!({"kind": "Cluster", "apiVersion": "kind.x-k8s.io/v1alpha4", "nodes": nodes})
@@ -185,6 +185,9 @@ fn extra_mounts_change_on_a_running_node() {
         node.stop(Signal::KILL);
         let node = serve(&["--config", &config]);
         assert_eq!(sh("cat /proc/self/mountinfo | grep -v rootfs"), mounts);
+        sh("mount -t tmpfs late data");
+        try_ctl("node mount rm kind-control-plane /mnt/data").exits(1).says("on top of");
+        sh("umount data");
         ctl("node mount rm kind-control-plane /mnt/data");
         assert_eq!(exec("test", "ls /v"), "");
         try_ctl("node mount rm kind-control-plane /mnt/data").exits(1).says("no extra mount");

@@ -181,6 +181,12 @@ fn a_mount_pod_that_serves_is_deleted_only_by_force() {
         for object in [&format!("pod/{mount_pod}"), "daemonset/mount-pod"] {
             try_ctl(&format!("delete {object}")).exits(1).says("two").says("--force");
         }
+        let changed =
+            template().replace("OnDelete", "RollingUpdate").replace("glusterfs nfs", "glusterfs");
+        apply(&[changed.into()]);
+        eventually("the update is held", || {
+            ctl("describe daemonset/mount-pod").contains("UpdateHeld")
+        });
         assert_eq!(exec("two", "cat /data/file"), "shared\n");
 
         let client = client_of("two");

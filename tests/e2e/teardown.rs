@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::pods::{
-    Host, Running, assert_no_cgroup, container, host_path, pod, pod_with, run, uid_variable,
-    with_busybox,
+    Host, Running, assert_no_cgroup, claim, container, host_path, object, of_claim, pod, pod_with,
+    run, uid_variable, with_busybox,
 };
 use crate::sandbox::{BUSYBOX, MOUNTLET, Sandbox, mountlet, sandbox, sh};
 
@@ -171,5 +171,41 @@ fn runs_share_a_root_and_an_escape_stays_while_one_needs_it() {
         sh("touch data/disk/second");
         second.finish().success().prints("a\n");
         assert_clean(&uid);
+    });
+}
+
+#[test]
+fn a_mount_on_top_of_a_bind_outlives_that_bind() {
+    with_busybox(|sandbox| {
+        let host = Host::now();
+        let script = "mount -t tmpfs own /v; echo data >/v/top; sleep 0.2; cat /v/top";
+        let mount = json!({"subPath": "part", "mountPropagation": "Bidirectional"});
+        for _ in 0..8 {
+            run(&[pod_with(script, json!([host_path("v", &sandbox.dir)]), mount.clone())], &[])
+                .success()
+                .prints("data\n");
+            assert_eq!(sh("cat part/top; umount part"), "data\n");
+        }
+
+        let anywhere =
+            json!([{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]);
+        let spec = json!({
+            "capacity": {"storage": "1Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "local": {"path": sandbox.dir.join("part")},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": anywhere}},
+        });
+        let script = "echo up; until [ -e /v/go ]; do sleep 0.02; done";
+        let objects = [
+            object("PersistentVolume", "part", json!({"spec": spec})),
+            claim("part", json!({"volumeName": "part", "storageClassName": ""})),
+            pod_with(script, json!([of_claim("v", "part")]), json!({})),
+        ];
+        let mut running = Running::run(&objects, &[]);
+        assert_eq!(running.line(), "up");
+        sh("cd part; mount -t tmpfs disk .; echo late >../part/canary; touch go");
+        running.finish().success();
+        assert_eq!(sh("cat part/canary; umount part"), "late\n");
+        host.assert_unchanged();
     });
 }

@@ -396,7 +396,8 @@ async fn release(engine: &Engine, claim: Arc<Claim>) -> Result<()> {
         if spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
             && (is_built_in || is_drivers)
         {
-            csi::delete(store, &engine.drivers, &volume).await?;
+            csi::delete((store, &engine.drivers), &volume, |name| engine.node(name).is_some())
+                .await?;
             if is_built_in {
                 let (claims, name) = (engine.root.claims(), volume.name().to_owned());
                 tokio::task::spawn_blocking(move || local::delete(&claims, &name)).await??;

@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-pub use claim::{add_built_in_class, tend_claim};
+pub use claim::{add_built_in_class, tend_claim, volume_of};
 pub use holds::{Held, Holds};
 pub use job::{exit_code, outcome as job_outcome, remaining};
 pub use schedule::{assign, claims_of, hold_claims, schedule};
@@ -177,6 +177,15 @@ pub fn reconcile(engine: &Engine) -> Result<Option<Instant>> {
     }
     let workloads: Vec<Object> =
         WORKLOADS.iter().flat_map(|&kind| engine.store.objects(kind)).collect();
+    let owners = workloads.iter().filter_map(|object| object.metadata().uid.as_deref());
+    let owners: HashSet<&str> = owners.chain(pods.iter().map(|pod| pod.uid())).collect();
+    claim::collect_garbage(engine, &owners)?;
+    let going = workloads.iter().map(Object::metadata).filter(|it| it.deletion_timestamp.is_some());
+    let going: HashSet<&str> = going.filter_map(|metadata| metadata.uid.as_deref()).collect();
+    let is_leaving = |pod: &&Arc<Pod>| {
+        is_deleting(&***pod) || owner_of(&***pod).is_some_and(|it| going.contains(it))
+    };
+    let leaving: Vec<_> = pods.iter().filter(is_leaving).collect();
     let mut due = Vec::new();
     for object in &workloads {
         let metadata = object.metadata();
@@ -189,15 +198,19 @@ pub fn reconcile(engine: &Engine) -> Result<Option<Instant>> {
             }
             _ if metadata.deletion_timestamp.is_some() => {
                 let grace = metadata.deletion_grace_period_seconds;
-                owned.iter().try_for_each(|pod| engine.delete(&pod.key(), grace))?;
+                // No other pod will take a driver's place, so it sees its volumes off first.
+                let is_free =
+                    |pod: &&Arc<Pod>| grace == Some(0) || !engine.has_work_left(pod, &leaving);
+                owned
+                    .iter()
+                    .filter(is_free)
+                    .try_for_each(|pod| engine.delete(&pod.key(), grace))?;
             }
             _ if engine.is_closing() => {}
             Object::Job(job) => due.extend(job::reconcile(engine, job, owned)?),
             _ => workload::reconcile(engine, object, owned)?,
         }
     }
-    let owners = workloads.iter().filter_map(|object| object.metadata().uid.as_deref());
-    let owners: HashSet<&str> = owners.chain(pods.iter().map(|pod| pod.uid())).collect();
-    claim::collect_garbage(engine, &owners)?;
+
     Ok(due.into_iter().min())
 }

@@ -119,7 +119,18 @@ pub fn reconcile(engine: &Engine, object: &Object, pods: &[Arc<Pod>]) -> Result<
     let present: Vec<Present> = pods.iter().map(observe).collect();
     let Plan { delete, create } = plan(&wanted, &present);
     for index in delete {
-        engine.delete(&pods[index].key(), None)?;
+        let pod = &pods[index];
+        match engine.served_by(pod, |_| false).filter(|_| !has_finished(pod)) {
+            None => engine.delete(&pod.key(), None)?,
+            Some(served) => {
+                let why = format!(
+                    "{} stays, as it is the mount pod of a volume of {served}; delete that, or \
+                     delete this pod with --force",
+                    pod.key()
+                );
+                engine.events.warn(&object.key(), "UpdateHeld", why);
+            }
+        }
     }
     if let Object::StatefulSet(set) = object {
         // A claim that was being deleted when its pod was made is gone by now.

@@ -52,6 +52,7 @@ pub enum Role {
 pub struct Sidecar {
     pub pod_uid: String,
     pub role: Role,
+    pub node: Option<String>,
     /// Its `--csi-address`, once its pod has a node.
     pub socket: Option<PathBuf>,
     pub timeout: Option<Duration>,
@@ -62,6 +63,8 @@ pub struct Sidecar {
 /// A controller service, with the settings of the sidecar that would call it.
 pub struct Controller {
     pub(super) driver: String,
+    /// Where it runs.
+    pub(super) node: String,
     pub(super) client: Client,
     pub(super) timeout: Duration,
     pub(super) extra_create_metadata: bool,
@@ -193,16 +196,23 @@ impl Drivers {
 
     /// The socket of a sidecar in that role, or else the registered one. A driver that offers no
     /// controller service has a controller with no capabilities.
-    pub async fn controller(&self, driver: &str, role: Role) -> Result<Controller> {
-        let (client, sidecar) = match self.sidecar_of(driver, role).await? {
-            Some((client, sidecar)) => (client, Some(sidecar)),
+    ///
+    /// A driver whose volumes are local has a controller on each node, so the one on `node` goes first.
+    pub async fn controller(
+        &self,
+        driver: &str,
+        role: Role,
+        node: Option<&str>,
+    ) -> Result<Controller> {
+        let (node, client, sidecar) = match self.sidecar_of(driver, role, node).await? {
+            Some((client, sidecar)) => {
+                (sidecar.node.clone().unwrap_or_default(), client, Some(sidecar))
+            }
             None => {
-                let node = self
-                    .all()
-                    .into_iter()
-                    .find(|(_, each)| each.name == driver)
-                    .map(|(node, _)| node);
-                (self.get(&node.unwrap_or_default(), driver)?.client.clone(), None)
+                let any = || Some(self.all().into_iter().find(|(_, it)| it.name == driver)?.0);
+                let node = node.map(String::from).or_else(any).unwrap_or_default();
+                let client = self.get(&node, driver)?.client.clone();
+                (node, client, None)
             }
         };
         // The sidecars' own defaults.
@@ -221,6 +231,7 @@ impl Drivers {
         }
         Ok(Controller {
             driver: driver.to_owned(),
+            node,
             client,
             timeout,
             extra_create_metadata: sidecar.as_ref().is_some_and(|each| each.extra_create_metadata),
@@ -231,10 +242,20 @@ impl Drivers {
     }
 
     /// Waits while a sidecar that has not answered yet could be the one.
-    async fn sidecar_of(&self, driver: &str, role: Role) -> Result<Option<(Client, Sidecar)>> {
-        let sidecars = self.sidecars.lock().clone();
-        let mut silent = None;
+    async fn sidecar_of(
+        &self,
+        driver: &str,
+        role: Role,
+        node: Option<&str>,
+    ) -> Result<Option<(Client, Sidecar)>> {
+        let mut sidecars = self.sidecars.lock().clone();
+        let is_elsewhere = |known: &Arc<KnownSidecar>| known.sidecar.node.as_deref() != node;
+        sidecars.sort_by_key(is_elsewhere);
+        let (mut silent, mut is_silent_here) = (None, false);
         for known in sidecars.iter().filter(|known| known.sidecar.role == role) {
+            if is_silent_here && is_elsewhere(known) {
+                break;
+            }
             if let (None, Some(client)) = (known.driver.get(), &known.client)
                 && known.sidecar.socket.as_ref().is_some_and(|socket| socket.exists())
                 && let Ok(info) =
@@ -247,7 +268,10 @@ impl Drivers {
                     return Ok(Some((client.clone(), known.sidecar.clone())));
                 }
                 (Some(_), _) => {}
-                (None, _) => silent = Some(known.sidecar.socket.clone()),
+                (None, _) => {
+                    silent = Some(known.sidecar.socket.clone());
+                    is_silent_here = node.is_some() && !is_elsewhere(known);
+                }
             }
         }
         match silent {

@@ -16,6 +16,8 @@ use crate::pending::Awaited;
 use crate::store::Store;
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+/// The node whose controller made the volume.
+const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
 const DELETION_SECRET: [&str; 2] = [
     "volume.kubernetes.io/provisioner-deletion-secret-name",
     "volume.kubernetes.io/provisioner-deletion-secret-namespace",
@@ -60,7 +62,7 @@ impl Provisioning {
         mut volume: PersistentVolume,
     ) -> Result<Self> {
         let driver = &class.provisioner;
-        let controller = drivers.controller(driver, Role::Provisioner).await?;
+        let controller = drivers.controller(driver, Role::Provisioner, node).await?;
         ensure!(
             controller.has(ControllerCapability::CreateDeleteVolume),
             "the CSI driver {driver} cannot create volumes; add its controller's deployment, or a PersistentVolume"
@@ -112,6 +114,8 @@ impl Provisioning {
             let annotations = DELETION_SECRET.map(String::from).into_iter().zip([name, namespace]);
             volume.metadata.annotations.get_or_insert_default().extend(annotations);
         }
+        let annotations = volume.metadata.annotations.get_or_insert_default();
+        annotations.insert(PROVISIONED_ON.into(), controller.node.clone());
         Ok(Self { controller, request, volume })
     }
 
@@ -156,11 +160,17 @@ impl Provisioning {
     }
 }
 
-pub async fn delete(store: &Store, drivers: &Drivers, volume: &PersistentVolume) -> Result<()> {
+pub async fn delete(
+    (store, drivers): (&Store, &Drivers),
+    volume: &PersistentVolume,
+    is_node: impl Fn(&str) -> bool,
+) -> Result<()> {
     let Some(source) = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()) else {
         return Ok(());
     };
-    let controller = drivers.controller(&source.driver, Role::Provisioner).await?;
+    let node = volume.metadata.annotations.as_ref().and_then(|all| all.get(PROVISIONED_ON));
+    let node = node.map(String::as_str).filter(|name| is_node(name));
+    let controller = drivers.controller(&source.driver, Role::Provisioner, node).await?;
     let [name, namespace] =
         DELETION_SECRET.map(|key| volume.metadata.annotations.as_ref()?.get(key).cloned());
     let request = wire::DeleteVolumeRequest {

@@ -185,7 +185,11 @@ impl<'a> OnNode<'a> {
         if self.record.attach == Step::Done || required == Some(false) {
             return Ok(());
         }
-        let controller = self.host.drivers.controller(&driver.name, Role::Attacher).await?;
+        let controller = self
+            .host
+            .drivers
+            .controller(&driver.name, Role::Attacher, Some(&self.host.name))
+            .await?;
         if !controller.has(ControllerCapability::PublishUnpublishVolume) {
             return Ok(());
         }
@@ -278,7 +282,8 @@ impl<'a> OnNode<'a> {
             return Ok(());
         }
         let driver = self.identity.driver.clone();
-        let controller = self.host.drivers.controller(&driver, Role::Attacher).await?;
+        let controller =
+            self.host.drivers.controller(&driver, Role::Attacher, Some(&self.host.name)).await?;
         let request = wire::ControllerUnpublishVolumeRequest {
             volume_id: self.identity.handle.clone(),
             node_id: self.record.node_id.clone(),
