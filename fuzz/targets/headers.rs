@@ -13,6 +13,7 @@ use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+const DATA: u8 = 0x0;
 const HEADERS: u8 = 0x1;
 const PUSH_PROMISE: u8 = 0x5;
 const CONTINUATION: u8 = 0x9;
@@ -41,7 +42,9 @@ libfuzzer_sys::fuzz_target!(|connection: Connection| {
         let repeat = |piece: &Piece| piece.bytes.repeat(piece.times.unwrap_or(1).into());
         let payload: Vec<u8> = pieces.iter().flat_map(repeat).take(MAX_FRAME + 1).collect();
         sent.extend(&(payload.len() as u32).to_be_bytes()[1..]);
-        sent.extend([*kind, *flags, 0, 0, 0, *stream]);
+        // Other kinds and streams are left to the noise.
+        let kind = [HEADERS, CONTINUATION, DATA][usize::from(kind % 3)];
+        sent.extend([kind, *flags, 0, 0, 0, stream % 2]);
         sent.extend(payload);
     }
     sent.extend(connection.noise);

@@ -1,6 +1,6 @@
 //! Layers whose few names collide often, and the tar streams that carry them.
 
-use arbitrary::Arbitrary;
+use arbitrary::{Arbitrary, Result, Unstructured};
 use tar::{Builder, EntryType, Header};
 
 const KEYS: [&str; 19] = [
@@ -26,17 +26,28 @@ const KEYS: [&str; 19] = [
 ];
 
 #[derive(Arbitrary, Debug)]
+pub struct Input {
+    pub buffer_size: u8,
+    #[arbitrary(with = up_to::<_, 3>)]
+    pub layers: Vec<Layer>,
+}
+
+#[derive(Arbitrary, Debug)]
 pub struct Layer {
+    #[arbitrary(with = up_to::<_, 5>)]
     pub entries: Vec<Entry>,
+    #[arbitrary(with = rarely)]
     pub damage: Vec<Damage>,
 }
 
 #[derive(Arbitrary, Debug)]
 pub struct Entry {
+    #[arbitrary(with = up_to::<_, 3>)]
     pub folder: Vec<Step>,
     pub name: Name,
     pub kind: Kind,
     /// PAX records: a place in `KEYS`, and a value.
+    #[arbitrary(with = rarely)]
     pub records: Vec<(u8, String)>,
 }
 
@@ -46,12 +57,19 @@ pub enum Name {
     B,
 }
 
-#[derive(Arbitrary, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub enum Step {
     Into(Name),
     Up,
     /// As the first step, this makes the path absolute.
     Empty,
+}
+
+impl Arbitrary<'_> for Step {
+    fn arbitrary(bytes: &mut Unstructured<'_>) -> Result<Self> {
+        let (a, b) = (Self::Into(Name::A), Self::Into(Name::B));
+        bytes.choose(&[a, a, a, b, Self::Up, Self::Empty]).copied()
+    }
 }
 
 #[derive(Arbitrary, Debug)]
@@ -62,8 +80,8 @@ pub enum Kind {
     Folder,
     Whiteout,
     Opaque,
-    Symlink(Vec<Step>),
-    HardLink(Vec<Step>),
+    Symlink(#[arbitrary(with = up_to::<_, 3>)] Vec<Step>),
+    HardLink(#[arbitrary(with = up_to::<_, 3>)] Vec<Step>),
     Device(u16, u16),
 }
 
@@ -86,6 +104,16 @@ pub enum Damage {
     Cut(u16),
 }
 
+/// Left to itself, `arbitrary` makes half of all lists empty, and few longer than two.
+fn up_to<'a, T: Arbitrary<'a>, const MOST: u8>(bytes: &mut Unstructured<'a>) -> Result<Vec<T>> {
+    (0..bytes.int_in_range(0..=MOST)?).map(|_| bytes.arbitrary()).collect()
+}
+
+/// One flaw ends an unpacking, so most entries have to be sound.
+fn rarely<'a, T: Arbitrary<'a>>(bytes: &mut Unstructured<'a>) -> Result<Vec<T>> {
+    if bytes.arbitrary::<u8>()? % 16 == 1 { up_to::<T, 3>(bytes) } else { Ok(Vec::new()) }
+}
+
 impl Name {
     pub fn text(self) -> &'static str {
         ["a", "b"][self as usize]
@@ -102,6 +130,10 @@ fn join(steps: &[Step]) -> String {
 }
 
 impl Layer {
+    pub fn is_sound(&self) -> bool {
+        self.damage.is_empty() && self.entries.iter().all(|entry| entry.records.is_empty())
+    }
+
     pub fn tar(&self) -> Vec<u8> {
         let mut builder = Builder::new(Vec::new());
         self.entries.iter().for_each(|entry| entry.write(&mut builder));

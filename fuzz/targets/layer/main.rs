@@ -7,19 +7,21 @@ mod input;
 mod jail;
 mod model;
 
-use std::fs::{self, Metadata};
-use std::io::BufReader;
+use std::fs::{self, File, Metadata};
+use std::io::{BufReader, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use mountlet_fuzz::image::tree::Tree;
 use mountlet_fuzz::image::unpack;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
-use crate::input::Layer;
+use crate::input::{Input, Kind, Layer};
 use crate::jail::TREE;
 
-libfuzzer_sys::fuzz_target!(init: jail::enter(), |input: (u8, Vec<Layer>)| {
-    let (buffer_size, layers) = (usize::from(input.0) * 8 + 1, input.1);
+libfuzzer_sys::fuzz_target!(init: jail::enter(), |input: Input| {
+    let (buffer_size, layers) = (usize::from(input.buffer_size) * 8 + 1, input.layers);
     let (outside, tree) = (jail::outside(), Tree::open(TREE.as_ref()).unwrap());
     let result = layers.iter().try_for_each(|layer| {
         unpack::apply(&tree, BufReader::with_capacity(buffer_size, &layer.tar()[..]))
@@ -35,6 +37,9 @@ libfuzzer_sys::fuzz_target!(init: jail::enter(), |input: (u8, Vec<Layer>)| {
             assert!(!name.starts_with(b"trusted.overlay.") && !name.starts_with(b"user.overlay."));
         }
     }
+    if let (Ok(()), Some(layer)) = (&result, layers.last()) {
+        the_kernel_finds_the_last_file(layer);
+    }
     if let Some(expected) = model::unpack(&layers) {
         result.unwrap();
         let describe = |(path, status): &(PathBuf, Metadata)| {
@@ -47,6 +52,26 @@ libfuzzer_sys::fuzz_target!(init: jail::enter(), |input: (u8, Vec<Layer>)| {
         if status.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) }.unwrap();
     }
 });
+
+/// Symlinks have to lead the unpacker where they will lead a container.
+fn the_kernel_finds_the_last_file(layer: &Layer) {
+    let Some(entry) = layer.entries.last().filter(|_| layer.is_sound()) else { return };
+    let Kind::File(content) = &entry.kind else { return };
+    let (top, path) = (File::open(TREE).unwrap(), model::folder_of(entry).join(entry.name.text()));
+    let open =
+        || rustix::fs::openat2(&top, &path, OFlags::RDONLY, Mode::empty(), ResolveFlags::IN_ROOT);
+    // A mount or a rename anywhere on the machine interrupts such a lookup.
+    match std::iter::repeat_with(open).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap()
+    {
+        // The file has replaced a step on its own way.
+        Err(Errno::NOTDIR) => {}
+        opened => {
+            let mut found = Vec::new();
+            File::from(opened.unwrap()).read_to_end(&mut found).unwrap();
+            assert_eq!(found, *content);
+        }
+    }
+}
 
 /// All that is below a folder. Each folder comes before what it holds.
 fn list(folder: &Path) -> Vec<(PathBuf, Metadata)> {

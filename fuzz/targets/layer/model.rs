@@ -11,10 +11,8 @@ pub type Files = BTreeMap<PathBuf, Option<Vec<u8>>>;
 /// `None` if the layers hold more than the model knows, or put something below a file.
 pub fn unpack(layers: &[Layer]) -> Option<Files> {
     let mut files = Files::new();
-    for Layer { entries, damage } in layers {
-        if !damage.is_empty() || entries.iter().any(|entry| !entry.records.is_empty()) {
-            return None;
-        }
+    for layer in layers {
+        let entries = layer.is_sound().then_some(&layer.entries)?;
         // A reader cannot know that a later whiteout will clear the way.
         let mut unhidden = files.clone();
         // Wherever a whiteout stands in its layer, it hides only what the lower layers have.
@@ -62,7 +60,7 @@ fn remove(files: &mut Files, top: &Path) {
     files.retain(|path, _| !path.starts_with(top));
 }
 
-fn folder_of(entry: &Entry) -> PathBuf {
+pub fn folder_of(entry: &Entry) -> PathBuf {
     let mut folder = PathBuf::new();
     for step in &entry.folder {
         match step {
