@@ -36,7 +36,6 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     sys::set_nonblocking(&stderr)?;
 
     record(&mut status, "launched", 0)?;
-    #[expect(clippy::zombie_processes, reason = "`sys::reap` collects it, with the orphans")]
     let runtime = sys::hearing_all_signals(&mut Command::new(runtime))
         .args(runtime_arguments)
         .stdin(if stdin == "open" { Stdio::piped() } else { Stdio::null() })

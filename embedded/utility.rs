@@ -36,7 +36,6 @@ impl Utility {
         let mut command = Command::new(program);
         command.args(arguments).envs(environment);
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        #[expect(clippy::zombie_processes, reason = "`sys::reap` collects it, with the orphans")]
         let main = sys::unblocking_signals(&mut command).spawn()?.id();
         let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
         let (is_doomed, is_terminating) = (false, false);

@@ -14,6 +14,7 @@ mod run;
 #[cfg(test)]
 mod tests;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -70,7 +71,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match Cli::try_parse_from(arguments()) {
         Ok(cli) => cli,
         // From `run`, clap's own 2 would pass for a container's exit code.
         Err(error) if error.use_stderr() && is_run() => {
@@ -85,8 +86,22 @@ pub fn main() -> ExitCode {
     })
 }
 
+/// kubectl also takes `-n` before the verb, so that is moved to after it.
+fn arguments() -> Vec<OsString> {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    let length = match words.get(1).and_then(|word| word.to_str()) {
+        Some("-n" | "--namespace") => 2,
+        Some(word) if word.starts_with("--namespace=") => 1,
+        _ => return words,
+    };
+    if let Some(option_and_verb) = words.get_mut(1..length + 2) {
+        option_and_verb.rotate_right(1);
+    }
+    words
+}
+
 fn is_run() -> bool {
-    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    let matches = Cli::command().ignore_errors(true).try_get_matches_from(arguments());
     matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
 }
 

@@ -78,6 +78,10 @@ fn the_commands_feel_like_kubectls() {
             ctl("get pods").contains("ConfigMap \"late\" not found")
         });
         try_ctl("logs test").exits(1).says("late");
+        assert_eq!(
+            ctl("-n default get pods -o name") + &ctl("-n other get pods -o name"),
+            "pod/test\n"
+        );
         try_ctl("wait --for=condition=Ready pod/test --timeout=0.1")
             .exits(1)
             .says("timed out")

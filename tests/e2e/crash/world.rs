@@ -227,8 +227,7 @@ impl World {
     /// The limit is there to end a hang, not to measure speed.
     #[track_caller]
     fn until<T>(&self, attempt: impl Fn() -> Result<T, String>) -> T {
-        let deadline = Instant::now()
-            + Duration::from_secs(super::setting("CRASH_PATIENCE").unwrap_or(90) as u64);
+        let deadline = Instant::now() + Duration::from_secs(90);
         loop {
             match attempt() {
                 Ok(value) => return value,
