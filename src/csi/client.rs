@@ -11,19 +11,28 @@ use tokio::sync::Mutex;
 use tonic::{Code, Status};
 
 use super::Trace;
+use super::abandoned::Abandoned;
 use super::connection::Connection;
 use super::secrets::Secrets;
 use super::wire::Call;
 use crate::linux::socket;
 
+/// Many drivers finish a call that was cancelled, and might do so after the call that undoes it.
+const GRACE: Duration = Duration::from_secs(5);
+
 /// A driver's socket. Clones share one connection, which carries any number of calls at once.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    /// How long a call goes on once nobody waits for it.
+    grace: Duration,
+}
 
 struct Shared {
     socket: PathBuf,
     trace: Option<Trace>,
     open: Mutex<Option<(SocketIdentity, Connection)>>,
+    abandoned: Abandoned,
 }
 
 /// The inode and its time, since the number of a removed socket is given to the next.
@@ -32,17 +41,41 @@ type SocketIdentity = (u64, SystemTime);
 impl Client {
     /// Connects at the first call, and again whenever the driver has been replaced.
     pub fn new(socket: PathBuf, trace: Option<Trace>) -> Self {
-        Self(Arc::new(Shared { socket, trace, open: Mutex::default() }))
+        let (open, abandoned) = Default::default();
+        Self { shared: Arc::new(Shared { socket, trace, open, abandoned }), grace: GRACE }
     }
 
-    /// Sends `request` once. Dropping the future cancels the call.
+    /// For a driver that is known to keep the calls for one volume in order.
+    pub fn without_grace(self) -> Self {
+        Self { grace: Duration::ZERO, ..self }
+    }
+
+    /// Sends `request` once. If the future is dropped, the call is cancelled after a grace period,
+    /// and holds back the next call for its volume until then.
     pub async fn call<R: Call>(
         &self,
         request: R,
         timeout: Duration,
     ) -> Result<R::Response, CallError> {
+        let (shared, volume) = (self.shared.clone(), volume_of(&request));
+        let send = async move { shared.send(request, timeout).await };
+        match volume {
+            Some(volume) => self.shared.abandoned.run(volume, self.grace, send).await,
+            None => send.await,
+        }
+    }
+}
+
+/// CreateVolume knows it only by name.
+fn volume_of(request: &impl Call) -> Option<String> {
+    let fields = serde_json::to_value(request).ok()?;
+    Some(fields["volume_id"].as_str().or(fields["name"].as_str())?.to_owned())
+}
+
+impl Shared {
+    async fn send<R: Call>(&self, request: R, timeout: Duration) -> Result<R::Response, CallError> {
         let (time, start) = (SystemTime::now(), Instant::now());
-        let mut traced = Traced { trace: self.0.trace.as_ref(), time, start, request: &request };
+        let mut traced = Traced { trace: self.trace.as_ref(), time, start, request: &request };
         let exchange = async { self.connect().await?.call(R::PATH, &request, Some(timeout)).await };
         let late = || {
             let timeout = humantime::format_duration(timeout);
@@ -65,7 +98,7 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Connection> {
-        let Shared { socket, open, .. } = &*self.0;
+        let Shared { socket, open, .. } = self;
         let cannot_connect = || format!("cannot connect to {}", socket.display());
         let mut open = open.lock().await;
         // In a rolling update, the old driver still answers when the new one has taken its path.

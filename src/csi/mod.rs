@@ -2,6 +2,7 @@
 //!
 //! This layer moves messages. What to send, and when, is decided above it.
 
+mod abandoned;
 mod capabilities;
 mod client;
 mod connection;

@@ -214,8 +214,9 @@ impl Engine {
         }
         ensure!(
             !in_use || (settings.has_same_nodes(&earlier) && settings.runtime == earlier.runtime),
-            "pods are running on other nodes, or on another runtime, than were asked for now; start \
-             with the earlier options and delete them, or remove all with `mountlet prune --serve`"
+            "there are pods on other nodes, or on another runtime, than were asked for now; start \
+             with the earlier options and delete them. `mountlet prune --serve` removes them too, \
+             but with all claims"
         );
         Ok(settings)
     }

@@ -142,6 +142,22 @@ fn only_an_uncertain_publish_is_followed_by_an_unpublish() {
 }
 
 #[test]
+fn a_slow_publish_ends_before_its_unpublish_begins() {
+    with_driver(|_, driver| {
+        driver.set_fault(PUBLISH, json!({"hang": true}));
+        let running = Running::run(&[deployed(driver, &[]), inline("true")], &[]);
+        eventually("the driver is at it", || !driver.requests(PUBLISH).is_empty());
+        running.signal(Signal::INT);
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        assert_eq!(driver.requests(UNPUBLISH).len(), 0);
+        driver.clear_fault(PUBLISH);
+        running.finish().exits(130);
+        assert_eq!(take_calls(driver), [PUBLISH, UNPUBLISH]);
+        assert_eq!(sh(&format!("ls {DRIVER}/volumes")), "");
+    });
+}
+
+#[test]
 fn a_driver_that_hangs_holds_up_no_other_pod_and_is_named_at_the_timeout() {
     with_driver(|_, driver| {
         driver.set_fault(PUBLISH, json!({"hang": true}));

@@ -144,13 +144,15 @@ fn start_s3(sandbox: &Sandbox) {
     start_server(Command::new(weed).args(options.split_whitespace()), 8333);
     make_docs();
     eventually("the store takes files", || {
-        in_store(&["copy", "/srv/share", ":s3:example-bucket"]).code == 0
+        let is_copied = in_store(&["copy", "/srv/share", ":s3:example-bucket"]).code == 0;
+        is_copied && in_store(&["lsf", ":s3:example-bucket"]).stdout == "docs/\n"
     });
 }
 
 /// Runs rclone on the store itself, past any mount.
 fn in_store(arguments: &[&str]) -> Output {
-    let options = "--config=/dev/null --s3-provider=Other --s3-endpoint=http://127.0.0.1:8333 \
+    let options = "--config=/dev/null --retries=1 --low-level-retries=1 \
+        --s3-provider=Other --s3-endpoint=http://127.0.0.1:8333 \
         --s3-access-key-id=ACCESS-KEY --s3-secret-access-key";
     let mut rclone = Command::new("rclone");
     rclone.env_clear().args(options.split_whitespace()).arg(SECRET_KEY);

@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1 as api;
+use tokio::time::Instant;
 
 use super::Worker;
 use crate::manifest::Kind;
 use crate::node::waits::{Backoff, Step};
+use crate::pending::Awaited;
 use crate::state::{self, Keep};
 use crate::volume::{Volume, Volumes};
 
@@ -72,16 +74,21 @@ impl Worker {
         }
         let mut objects = self.engine.store.watch(&[Kind::ConfigMap, Kind::Secret]);
         let mut desired = self.desired.subscribe();
+        let mut backoff = Backoff::new();
         while let Some(volumes) = self.volumes() {
-            if let Err(error) = volumes.refresh().await {
-                self.engine.events.warn(
-                    &self.key,
-                    "FailedMount",
-                    error.context("a volume keeps its old content"),
-                );
+            let mut due = None;
+            match volumes.refresh().await {
+                Ok(()) => backoff = Backoff::new(),
+                Err(error) => {
+                    // An object announces itself, but room on the disk does not.
+                    let is_for_object = Awaited::by(&error) == Some(&Awaited::Object);
+                    due = (!is_for_object).then(|| Instant::now() + backoff.next());
+                    let error = error.context("a volume keeps its old content");
+                    self.engine.events.warn(&self.key, "FailedMount", error);
+                }
             }
             tokio::select! {
-                () = objects.next() => {}
+                () = objects.next_before(due) => {}
                 _ = desired.changed() => {}
             }
         }

@@ -134,7 +134,7 @@ impl Drivers {
             node_id: node.to_owned(),
             topology: Map::new(),
             registration: Some(endpoint.clone()),
-            client: Client::new(endpoint, self.trace.clone()),
+            client: Client::new(endpoint, self.trace.clone()).without_grace(),
             capabilities: Default::default(),
         };
         self.registered.lock().insert((node.to_owned(), name.to_owned()), Arc::new(driver));

@@ -24,7 +24,8 @@ pub enum Fault {
     Refuse(&'static str),
     /// The driver does the work, and answers with an error that leaves it uncertain.
     Doubt(&'static str),
-    Hang(&'static str),
+    /// The driver does not answer, with the work done or not.
+    Hang(&'static str, bool),
     FullDisk,
 }
 
@@ -36,7 +37,7 @@ impl Fault {
                 Self::Kill(0, "test-driver"),
                 Self::Refuse(call),
                 Self::Doubt(call),
-                Self::Hang(call),
+                Self::Hang(call, dice.below(2) == 0),
             ],
             Slot::Mounter => &[Self::Kill(0, "bindfs"), Self::Kill(1, "supervise")],
             Slot::MountPod => &[Self::Kill(0, "tini"), Self::Kill(1, "/usr/local/bin/mount")],
@@ -58,7 +59,9 @@ impl Fault {
             Self::Doubt(call) => {
                 Some((call, json!({"code": Code::Unavailable as i32, "after": true})))
             }
-            Self::Hang(call) => Some((call, json!({"hang": true}))),
+            Self::Hang(call, after) => {
+                Some((call, json!({"hang": true, "after": after, "code": Code::Aborted as i32})))
+            }
             _ => None,
         }
     }
