@@ -1,4 +1,4 @@
-//! The one part of a ServiceAccount that means something on one machine: its pull secrets.
+//! What a ServiceAccount means for the pods beside it: their pull secrets, and their token's mount.
 
 use std::collections::HashMap;
 
@@ -9,34 +9,53 @@ use super::text::{Node, Value};
 
 /// By namespace and name.
 #[derive(Default)]
-pub struct PullSecrets(HashMap<(String, String), Vec<LocalObjectReference>>);
+pub struct Accounts(HashMap<(String, String), Account>);
 
-impl PullSecrets {
+struct Account {
+    pull_secrets: Vec<LocalObjectReference>,
+    withholds_token: bool,
+}
+
+impl Accounts {
     /// `namespace` is kubectl's `-n`.
     pub fn read(&mut self, account: &Node, namespace: Option<&str>) {
-        let list = account.get("imagePullSecrets").map(|node| &node.value);
-        let (Some(metadata), Some(Value::List(items))) = (account.get("metadata"), list) else {
-            return;
+        let Some(metadata) = account.get("metadata") else { return };
+        let value = |key| account.get(key).map(|node| &node.value);
+        let items =
+            if let Some(Value::List(items)) = value("imagePullSecrets") { &items[..] } else { &[] };
+        let names = items.iter().filter_map(|item| item.string("name"));
+        let account = Account {
+            pull_secrets: names
+                .map(|name| LocalObjectReference { name: name.to_owned() })
+                .collect(),
+            withholds_token: matches!(
+                value("automountServiceAccountToken"),
+                Some(Value::Bool(false))
+            ),
         };
         let namespace = metadata.string("namespace").or(namespace).unwrap_or("default");
-        let names = items.iter().filter_map(|item| item.string("name"));
-        let secrets = names.map(|name| LocalObjectReference { name: name.to_owned() }).collect();
         let name = metadata.string("name").unwrap_or_default();
-        self.0.insert((namespace.to_owned(), name.to_owned()), secrets);
+        self.0.insert((namespace.to_owned(), name.to_owned()), account);
     }
 
-    /// As the API server's admission does, to a pod that has none of its own.
-    pub fn lend_to(&self, object: &mut Object) {
+    /// As the API server's admission does, where a pod has no setting of its own.
+    pub fn apply_to(&self, object: &mut Object) {
         let namespace = object.key().namespace;
-        let secrets = object.pod_spec().and_then(|(spec, _)| {
-            let account = spec.service_account_name.as_deref().filter(|name| !name.is_empty());
-            let has_none = spec.image_pull_secrets.as_ref().is_none_or(Vec::is_empty);
-            self.0.get(&(namespace, account.unwrap_or("default").to_owned())).filter(|_| has_none)
+        let account = object.pod_spec().and_then(|(spec, _)| {
+            let name = spec.service_account_name.as_deref().filter(|name| !name.is_empty());
+            self.0.get(&(namespace, name.unwrap_or("default").to_owned()))
         });
-        if let Some(secrets) = secrets
-            && let Some(spec) = object.pod_spec_mut()
+        let Some((account, spec)) = account.and_then(|it| Some((it, object.pod_spec_mut()?)))
+        else {
+            return;
+        };
+        if !account.pull_secrets.is_empty()
+            && spec.image_pull_secrets.as_ref().is_none_or(Vec::is_empty)
         {
-            spec.image_pull_secrets = Some(secrets.clone());
+            spec.image_pull_secrets = Some(account.pull_secrets.clone());
+        }
+        if account.withholds_token {
+            spec.automount_service_account_token.get_or_insert(false);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::account::PullSecrets;
+use super::account::Accounts;
 use super::admit::Admission;
 use super::exported::Dropped;
 use super::field::Faults;
@@ -107,7 +107,7 @@ struct Loader<'a> {
     positions: HashMap<Key, usize>,
     unused_kinds: BTreeSet<String>,
     skipped_files: Vec<String>,
-    pull_secrets: PullSecrets,
+    accounts: Accounts,
 }
 
 impl Loader<'_> {
@@ -235,7 +235,7 @@ impl Loader<'_> {
             self.unused_kinds.insert(format!("{kind} of {api_version}"));
         } else {
             if kind == "ServiceAccount" {
-                self.pull_secrets.read(&source.tree, self.namespace);
+                self.accounts.read(&source.tree, self.namespace);
             }
             self.unused_kinds.insert(kind.to_owned());
         }
@@ -260,11 +260,8 @@ impl Loader<'_> {
     }
 
     fn finish(self, paths: &[PathBuf]) -> Manifests {
-        let Self { mut manifests, positions, unused_kinds, skipped_files, pull_secrets, .. } = self;
-        manifests
-            .documents
-            .iter_mut()
-            .for_each(|document| pull_secrets.lend_to(&mut document.object));
+        let Self { mut manifests, positions, unused_kinds, skipped_files, accounts, .. } = self;
+        manifests.documents.iter_mut().for_each(|document| accounts.apply_to(&mut document.object));
         for document in manifests.documents.iter_mut().filter(|document| document.is_exported) {
             manifests.dropped.unbind(&mut document.object, |volume| positions.contains_key(volume));
         }

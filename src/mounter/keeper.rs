@@ -228,8 +228,9 @@ impl Keeper {
         Ok(())
     }
 
-    async fn await_end(&mut self) {
-        let Some(supervisor) = self.supervisor.clone().filter(|_| self.is_running) else { return };
+    /// Returns how it ended, unless that was with success.
+    async fn await_end(&mut self) -> Option<Error> {
+        let supervisor = self.supervisor.clone().filter(|_| self.is_running)?;
         let end = loop {
             match supervisor.receive().await {
                 Some((Message::Ended(status, output), _)) => break End::Utility(status, output),
@@ -237,7 +238,8 @@ impl Keeper {
                 None => break End::Pod,
             }
         };
-        self.note(end);
+        let is_success = matches!(end, End::Utility(0, _));
+        Some(self.note(end)).filter(|_| !is_success)
     }
 
     fn note(&mut self, end: End) -> Error {
@@ -271,11 +273,12 @@ impl Keeper {
                 None => !volume.folder.anchors().exists(),
             };
         let deadline = Instant::now() + volume.settings.flush_wait;
+        let mut failure = None;
         if let Some(anchor) = live.filter(|_| may_hold_data) {
             let flush = tokio::task::spawn_blocking(move || anchor.flush());
             tokio::select! {
                 _ = flush => {}
-                () = self.await_end() => {}
+                end = self.await_end() => failure = end,
                 () = sleep_until(deadline) => {}
             }
         }
@@ -283,10 +286,14 @@ impl Keeper {
         self.mounts.close();
         // The last unmount ends the connection, which tells the utility to flush and exit.
         let unmounting = tokio::spawn(unmount(Arc::clone(&volume)));
-        if may_hold_data && tokio::time::timeout_at(deadline, self.await_end()).await.is_err() {
+        if may_hold_data {
             let limit = humantime::format_duration(volume.settings.flush_wait);
-            let message = format!("the utility was still running {limit} after the unmount");
-            volume.record(What::FlushCutShort, &message);
+            let late = |_| Some(anyhow!("the utility was still running {limit} after the unmount"));
+            let end =
+                tokio::time::timeout_at(deadline, self.await_end()).await.unwrap_or_else(late);
+            if let Some(failure) = failure.or(end) {
+                volume.record(What::FlushCutShort, &format!("writes may be lost: {failure:#}"));
+            }
         }
         self.runner.settle().await;
         persist(&volume, || self.runner.remove_pod()).await;

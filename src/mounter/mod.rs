@@ -20,6 +20,7 @@ mod run;
 mod runner;
 mod service;
 mod settings;
+mod siblings;
 mod volume;
 
 use std::path::PathBuf;
@@ -98,7 +99,7 @@ pub enum What {
     /// After this long without a utility.
     Healed(Duration),
     HealingFailed,
-    /// The utility had to be stopped before it was done.
+    /// At the unmount, the utility failed or had to be stopped.
     FlushCutShort,
 }
 

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::anchor::Anchor;
-use super::heal::{Healing, Outcome, Snapshot};
+use super::heal::{Healing, Outcome, Snapshot, Succession};
 use super::link::{Greeting, Peer};
 use super::protocol::Message;
 use super::volume::Volume;
@@ -32,6 +32,7 @@ const BATCH: usize = 256;
 pub struct Mounts {
     volume: Arc<Volume>,
     inner: Mutex<Inner>,
+    before: Arc<Snapshot>,
     /// The newest generation that has taken the place of those before it, and since when.
     healed: watch::Sender<(u32, Instant)>,
     healing_turn: tokio::sync::Mutex<()>,
@@ -45,7 +46,6 @@ struct Inner {
     /// The FUSE descriptors that the supervisor holds too.
     held: BTreeMap<u32, Arc<OwnedFd>>,
     supervisor: Option<Peer>,
-    before: Arc<Snapshot>,
 }
 
 #[derive(Clone)]
@@ -58,13 +58,42 @@ struct Live {
 
 impl Mounts {
     pub fn new(volume: Arc<Volume>) -> Arc<Self> {
-        Arc::new(Self {
+        let mounts = Arc::new(Self {
             volume,
             inner: Mutex::default(),
+            before: Arc::default(),
             healed: watch::Sender::new((0, Instant::now())),
             healing_turn: tokio::sync::Mutex::default(),
             closed: CancellationToken::new(),
-        })
+        });
+        mounts.volume.siblings.add(&mounts.volume.order.consumer.uid, &mounts);
+        mounts
+    }
+
+    fn siblings(&self) -> Vec<Arc<Self>> {
+        self.volume.siblings.of(&self.volume.order.consumer.uid, self)
+    }
+
+    /// The devices of the dead generations that have not been replaced yet.
+    fn unhealed(&self) -> Vec<(u32, u32)> {
+        let newest = self.healed.borrow().0;
+        let dead = &self.inner.lock().dead;
+        dead.iter().filter(|anchor| anchor.generation >= newest).map(|it| it.device).collect()
+    }
+
+    fn succession(&self, device: (u32, u32)) -> Option<Succession> {
+        let inner = self.inner.lock();
+        let dead = inner.dead.iter().find(|anchor| anchor.device == device)?.clone();
+        let live = inner.live.as_ref().filter(|live| live.is_exposed);
+        Some(Succession { dead, live: live.map(|live| Arc::clone(&live.anchor)) })
+    }
+
+    /// Notes the mounts within the dead ones, before a failed call makes the kernel drop them.
+    async fn remember_nested(&self) {
+        let (before, devices) = (Arc::clone(&self.before), self.unhealed());
+        if !devices.is_empty() {
+            let _ = tokio::task::spawn_blocking(move || before.take(&devices)).await;
+        }
     }
 
     /// Takes over the anchors of an earlier driver, and what the supervisor has kept for them.
@@ -138,11 +167,11 @@ impl Mounts {
             self.release(anchor.generation);
             return drop(tokio::task::spawn_blocking(move || anchor.remove()));
         }
-        let (generation, number) = (anchor.generation, anchor.device);
+        let generation = anchor.generation;
         let mut inner = self.inner.lock();
         inner.dead.push(anchor);
         if let Some(device) = inner.held.get(&generation).cloned() {
-            let standing_in = Arc::clone(self).stand_in(generation, number, device);
+            let standing_in = Arc::clone(self).stand_in(generation, device);
             tokio::spawn(self.closed.clone().run_until_cancelled_owned(standing_in));
         }
     }
@@ -151,9 +180,13 @@ impl Mounts {
     pub async fn heal(self: &Arc<Self>) -> Result<Vec<String>> {
         let Some(live) = self.live() else { return Ok(Vec::new()) };
         let Outcome { left, complaints } = self.sweep().await?;
+        // What lies in a sibling's dead mount is rebuilt with that one, perhaps much later.
+        for sibling in self.siblings() {
+            sibling.remember_nested().await;
+        }
+        self.before.clear();
         let replaced: Vec<Arc<Anchor>> = {
-            let mut inner = self.inner.lock();
-            inner.before = Arc::default();
+            let inner = self.inner.lock();
             inner.dead.iter().filter(|anchor| !left.contains(&anchor.device)).cloned().collect()
         };
         self.healed.send_replace((live.generation, Instant::now()));
@@ -161,6 +194,9 @@ impl Mounts {
         let mounts = Arc::clone(self);
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
             tokio::time::sleep(STRAGGLER_TIME).await;
+            while mounts.siblings().iter().any(|sibling| !sibling.unhealed().is_empty()) {
+                tokio::time::sleep(STRAGGLER_TIME).await;
+            }
             mounts.inner.lock().dead.retain(|anchor| !numbers.contains(&anchor.generation));
         }));
         blocking(move || replaced.iter().try_for_each(|anchor| anchor.remove())).await?;
@@ -169,12 +205,15 @@ impl Mounts {
 
     async fn sweep(&self) -> Result<Outcome> {
         let _turn = self.healing_turn.lock().await;
+        let siblings = self.siblings();
+        let of_sibling = move |device| siblings.iter().find_map(|it| it.succession(device));
         let healing = {
             let inner = self.inner.lock();
             inner.live.clone().filter(|live| live.is_exposed).map(|live| Healing {
                 live: live.anchor,
                 dead: inner.dead.clone(),
-                before: Arc::clone(&inner.before),
+                before: Arc::clone(&self.before),
+                of_sibling: Box::new(of_sibling),
                 can_attach_beneath: self.volume.settings.can_attach_beneath,
                 cancelled: live.died,
             })
@@ -187,14 +226,15 @@ impl Mounts {
     }
 
     /// Answers for a dead utility, until its file system is gone.
-    async fn stand_in(self: Arc<Self>, generation: u32, number: (u32, u32), device: Arc<OwnedFd>) {
+    async fn stand_in(self: Arc<Self>, generation: u32, device: Arc<OwnedFd>) {
         let settings = self.volume.settings;
         let is_resent = settings.can_resend && fuse::resend(&device).is_ok();
         let mut healed = self.healed.subscribe();
         let healing = async { healed.wait_for(|(newest, _)| *newest > generation).await.is_ok() };
         if timeout(settings.heal_wait, healing).await.is_err() {
-            if let Ok(snapshot) = blocking(move || Ok(Snapshot::take(number))).await {
-                self.inner.lock().before = Arc::new(snapshot);
+            self.remember_nested().await;
+            for sibling in self.siblings() {
+                sibling.remember_nested().await;
             }
             let limit = humantime::format_duration(settings.heal_wait);
             let message = format!("no utility for {limit}; calls fail until there is one");

@@ -19,6 +19,7 @@ use super::folder::{Folder, Record, remove_target};
 use super::keeper::Keeper;
 use super::request::{Order, require};
 use super::settings::Settings;
+use super::siblings::Siblings;
 use super::volume::{State, Volume};
 use super::{Event, Host, Node, What, blocking, pod};
 use crate::csi::server::Server;
@@ -37,13 +38,15 @@ pub struct Driver {
     settings: Settings,
     /// By the name of their folder.
     volumes: Mutex<HashMap<String, Arc<Volume>>>,
+    siblings: Arc<Siblings>,
 }
 
 impl Driver {
     /// Takes over the volumes that an earlier driver left.
     pub fn start(host: Arc<dyn Host>, node: Node) -> Result<Arc<Self>> {
         let settings = Settings::from_environment()?;
-        let driver = Arc::new(Self { host, node, settings, volumes: Mutex::default() });
+        let (volumes, siblings) = Default::default();
+        let driver = Arc::new(Self { host, node, settings, volumes, siblings });
         for folder in Folder::all(&driver.node)? {
             match folder.read() {
                 Ok(Some(record)) => {
@@ -180,6 +183,7 @@ impl Driver {
         let volume = Arc::new(Volume {
             host: Arc::clone(&self.host),
             settings: self.settings,
+            siblings: Arc::clone(&self.siblings),
             folder: Folder::of(&self.node.real_kubelet_dir, &order.target),
             target: self.locate(&order.target)?,
             order,

@@ -11,6 +11,7 @@ use tonic::Status;
 use super::folder::Folder;
 use super::request::Order;
 use super::settings::Settings;
+use super::siblings::Siblings;
 use super::{Event, Host, What};
 use crate::csi::Secrets;
 use crate::csi::wire::NodePublishVolumeRequest;
@@ -18,6 +19,7 @@ use crate::csi::wire::NodePublishVolumeRequest;
 pub struct Volume {
     pub host: Arc<dyn Host>,
     pub settings: Settings,
+    pub siblings: Arc<Siblings>,
     pub order: Order,
     pub folder: Folder,
     /// Where this process finds the target.

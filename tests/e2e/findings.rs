@@ -170,3 +170,14 @@ fn finds_propagation_that_stops_at_a_kind_node() {
     sender["spec"]["nodeName"] = "kind-worker2".into();
     assert!(check(&sender).is_empty());
 }
+
+#[test]
+fn an_account_that_withholds_its_token_nests_none() {
+    let pod = pod("/run:/run:Bidirectional");
+    assert_eq!(codes(&pod.to_string()), "nested-mount");
+    let account = json!({
+        "apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"},
+        "automountServiceAccountToken": false,
+    });
+    assert_eq!(codes(&format!("{account}\n---\n{pod}")), "");
+}

@@ -24,7 +24,7 @@ pub fn template() -> String {
 /// Serves the volume `v` from the folder `brick`, and loads an image with the client.
 fn with_gluster(body: impl FnOnce(&Sandbox)) {
     with_busybox(|sandbox| {
-        let libraries = sh("ls -d /usr/lib/*/glusterfs/[0-9]* /lib/*-gnu/libgcc_s.so.1");
+        let libraries = sh("ls -d /usr/lib/*/glusterfs/[0-9]*");
         let kept = libraries.lines().chain(["/sbin/mount.glusterfs", "/usr/sbin/glusterfs"]);
         let kept = kept.flat_map(|path| ["--keep", path]);
         let contents: Vec<_> = ["tini", "mount", "umount"].into_iter().chain(kept).collect();

@@ -174,6 +174,10 @@ fn a_utility_may_flush_for_a_bounded_time() {
         run(sandbox, &[mounter("m", write_back()), writer.clone()]).success();
         assert_eq!(fs::read_to_string(format!("{SHARES}/docs/words")).unwrap(), "last\n");
 
+        let failing = scripted("bindfs -f -p a+rwX $1 $MOUNT_POINT; echo upload failed; exit 3");
+        let output = run(sandbox, &[mounter("m", failing), writer.clone()]);
+        output.success().says("writes may be lost").says("upload failed");
+
         let endless = mounter("m", scripted("bindfs -f -p a+rwX $1 $MOUNT_POINT; sleep 9999"));
         let file = sandbox.write("endless.yaml", manifest(&[endless, writer]));
         let run = Output::of(

@@ -102,6 +102,45 @@ fn every_kind_of_mount_heals_after_every_kind_of_death() {
 }
 
 #[test]
+fn nested_volumes_that_die_together_heal_in_any_order() {
+    with_bindfs(|_| {
+        let serve = Serve::start(&[]);
+        let shares = [share("docs"), share("inner")];
+        let mut app = pod("app", volume("m", "docs"), IDLE);
+        let inner = merged(volume("m", "inner"), json!({"name": "inner"}));
+        app["spec"]["volumes"] = json!([volume("m", "docs"), inner, {"name": "scratch"}]);
+        app["spec"]["containers"][0]["volumeMounts"] = json!([
+            {"name": "data", "mountPath": "/data"},
+            {"name": "inner", "mountPath": "/data/in"},
+            {"name": "scratch", "mountPath": "/data/in/scratch"},
+        ]);
+        apply(&[mounter("m", switchable()), app]);
+        await_ready();
+        let (app, count) = (Process::app("app"), own_mounts().len());
+        fs::write(app.path("/data/in/scratch/note"), "kept").unwrap();
+        fs::write(shares[1].join("own"), "inner").unwrap();
+        let layout = app.layout();
+        for late in [None, Some(0), Some(1)].into_iter().cycle().take(12) {
+            let down = late.map(|index: usize| shares[index].join("down"));
+            down.iter().for_each(|file| fs::write(file, "").unwrap());
+            let utilities = [Process::bindfs("docs"), Process::bindfs("inner")];
+            utilities.iter().for_each(|utility| utility.signal(Signal::KILL));
+            utilities.iter().for_each(|utility| utility.wait_for_end());
+            if let Some(file) = down {
+                std::thread::sleep(std::time::Duration::from_millis(150));
+                fs::remove_file(file).unwrap();
+            }
+            // A call that meets both dead mounts may fail.
+            eventually("it is whole", || fs::read(app.path("/data/in/own")).is_ok());
+            assert_eq!(app.read("/data/in/scratch/note"), "kept");
+            eventually("no mount is left over", || own_mounts().len() == count);
+            assert_eq!(app.layout(), layout);
+        }
+        serve.finish();
+    });
+}
+
+#[test]
 fn a_utility_that_is_killed_for_memory_heals() {
     with_bindfs(|_| {
         let serve = Serve::start(&[]);

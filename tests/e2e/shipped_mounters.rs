@@ -37,10 +37,7 @@ impl Shipped {
         programs: &[&'static str],
         placeholders: &[(&str, &str)],
     ) -> Self {
-        // glibc loads it only when a thread is cancelled.
-        let unwinder = sh("ls /lib/*-gnu/libgcc_s.so.1");
-        let contents = [programs, &["--keep", unwinder.trim()]].concat();
-        sandbox.load_image(&format!("localhost/mountlet-{name}:1"), &contents);
+        sandbox.load_image(&format!("localhost/mountlet-{name}:1"), programs);
         sandbox.load_image("docker.io/library/busybox:1.37", &[]);
         let read = |file| fs::read_to_string(project(&format!("mounters/{name}/{file}"))).unwrap();
         let fill = |text: String, (from, to): &(&str, &str)| text.replace(from, to);

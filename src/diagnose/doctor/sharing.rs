@@ -11,9 +11,9 @@ use super::{Check, Status};
 use crate::diagnose::machine::{Machine, PATIENCE, directions};
 use crate::diagnose::owner::Owner;
 use crate::diagnose::text::{quoted, safe};
-use crate::linux::mount;
 use crate::linux::probe::Probe;
 use crate::linux::process::Process;
+use crate::linux::{mount, mountinfo};
 
 /// Programs whose containers start from a copy of their mount namespace, or that mount for them.
 const DAEMONS: [&str; 6] = ["containerd", "dockerd", "crio", "kubelet", "k3s-server", "k3s-agent"];
@@ -40,13 +40,18 @@ pub fn of_path(machine: &Machine, path: &Path, fix: bool) -> Result<Check> {
         let fix = format!("run `mountlet doctor --fix {word}`, which does `{command}`");
         return Ok(check(Status::Problem, message).with_fix(fix));
     }
+    let covers_mounts = !is_point && mountinfo::own()?.iter().any(|it| it.point.starts_with(path));
     share(path, is_point)?;
     let lasting = match (is_point, path == Path::new("/")) {
         (_, true) => format!("run `{command}` at boot, before the container runtime starts"),
         (true, _) => "add `shared` to the options of its line in /etc/fstab".to_owned(),
         _ => format!("add `{0} {0} none rbind,shared 0 0` to /etc/fstab", for_fstab(path)),
     };
-    let message = format!("did `{command}`; restart the containers that use it");
+    let mut message = format!("did `{command}`; restart the containers that use it");
+    if covers_mounts {
+        message += ". The mounts that were in it lie below their copies, and keep their disks busy \
+                    until the bind is unmounted";
+    }
     Ok(check(Status::Fixed, message).with_fix(lasting))
 }
 

@@ -178,7 +178,7 @@ fn implicit_mounts<'a>(
         ),
         ("/etc/hosts", "the pod's hosts file", None),
         ("/etc/hostname", "the pod's hostname file", None),
-        ("/etc/resolv.conf", "the pod's DNS settings", None),
+        ("/etc/resolv.conf", "the pod's resolver file", None),
         ("/dev/shm", "the pod's shared memory", None),
     ];
     always.into_iter().chain(token).map(|(path, what, remedy)| Mount {

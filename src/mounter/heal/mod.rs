@@ -9,8 +9,10 @@ mod table;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::anchor::Anchor;
@@ -22,15 +24,25 @@ use table::Table;
 
 /// Containers start and stop meanwhile, so passes are repeated until one finds nothing to do.
 const MOST_PASSES: usize = 8;
-const TRIES: usize = 2;
+const TRIES: usize = 3;
+/// How long a dead volume that is nested in this one gets to come back too.
+const SIBLING_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Healing {
     pub live: Arc<Anchor>,
     pub dead: Vec<Arc<Anchor>>,
     pub before: Arc<Snapshot>,
+    /// Tells whether a device is a dead generation of another volume of the pod.
+    pub of_sibling: Box<dyn Fn((u32, u32)) -> Option<Succession> + Send + Sync>,
     pub can_attach_beneath: bool,
     /// Once the live generation has died too.
     pub cancelled: CancellationToken,
+}
+
+/// A dead generation, and the one that takes its place.
+pub struct Succession {
+    pub dead: Arc<Anchor>,
+    pub live: Option<Arc<Anchor>>,
 }
 
 #[derive(Default)]
@@ -43,12 +55,21 @@ pub struct Outcome {
 /// The tables that had dead mounts, by namespace. Take it before calls are let fail: a failed
 /// lookup makes the kernel drop the mounts that are nested there.
 #[derive(Default)]
-pub struct Snapshot(HashMap<u64, Table>);
+pub struct Snapshot(Mutex<HashMap<u64, Arc<Table>>>);
 
 impl Snapshot {
-    pub fn take(device: (u32, u32)) -> Self {
+    /// An earlier table stays, as it may know more.
+    pub fn take(&self, devices: &[(u32, u32)]) {
         let tables = MountNamespace::all().filter_map(|it| Some((it.id, table_of(&it).ok()?)));
-        Self(tables.filter(|(_, table)| table.mounts().any(|it| it.device == device)).collect())
+        for (id, table) in tables {
+            if table.mounts().any(|it| devices.contains(&it.device)) {
+                self.0.lock().entry(id).or_insert(Arc::new(table));
+            }
+        }
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
     }
 }
 
@@ -62,11 +83,7 @@ struct Failure {
 impl Healing {
     /// Blocks while the live utility is slow to find a subPath.
     pub fn run(&self) -> Result<Outcome> {
-        let own = table_of(&MountNamespace::of("self")?)?;
-        for anchor in &self.dead {
-            let entry = own.mounts().find(|mount| mount.point == anchor.path);
-            anchor.group.get_or_init(|| entry.and_then(|entry| entry.shared));
-        }
+        learn_groups(&self.dead)?;
         let mut outcome = Outcome::default();
         let mut failures = BTreeMap::new();
         for pass in 0..MOST_PASSES {
@@ -142,7 +159,24 @@ impl Healing {
 
     fn lies_in_dead(&self, table: &Table, mount: &Mount) -> bool {
         let mut around = table.ancestors(mount).filter(|ancestor| ancestor.point != mount.point);
-        around.any(|ancestor| self.is_dead(ancestor) && table.is_visible(ancestor))
+        let is_dead = |it: &Mount| self.is_dead(it) || (self.of_sibling)(it.device).is_some();
+        around.any(|ancestor| is_dead(ancestor) && table.is_visible(ancestor))
+    }
+
+    /// For a dead mount of this volume or of a sibling, whose new utility it waits for.
+    fn succession(&self, mount: &Mount) -> Option<Succession> {
+        if let Some(dead) = self.dead.iter().find(|anchor| anchor.device == mount.device) {
+            return Some(Succession { dead: dead.clone(), live: Some(self.live.clone()) });
+        }
+        let deadline = Instant::now() + SIBLING_WAIT;
+        loop {
+            let found = (self.of_sibling)(mount.device)?;
+            if found.live.is_some() || self.cancelled.is_cancelled() || Instant::now() > deadline {
+                let _ = learn_groups(std::slice::from_ref(&found.dead));
+                return Some(found);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 
     /// A mount within a dead one is rebuilt with it.
@@ -164,14 +198,25 @@ impl Healing {
     ) -> Result<Vec<String>> {
         ensure!(!namespace.is_foreign()?, "it is in another user namespace");
         let method = Method::choose(table, old, self.live.device, self.can_attach_beneath)?;
-        let before = self.before.0.get(&namespace.id);
+        let before = self.before.0.lock().get(&namespace.id).cloned();
         let before = before.filter(|it| it.get(old.id).is_some_and(|it| it.device == old.device));
-        let nested = before.unwrap_or(table).nested(old);
-        let Replacement { tree, lost } = Replacement::build(self, old, &nested)?;
+        let nested = before.as_deref().unwrap_or(table).nested(old);
+        let Replacement { tree, lost, taken_alive } = Replacement::build(self, old, &nested)?;
+        let has_died = |&device: &(u32, u32)| (self.of_sibling)(device).is_some();
+        ensure!(!taken_alive.iter().any(has_died), "a volume within it has died meanwhile");
         ensure!(!self.cancelled.is_cancelled(), "the new utility has ended");
         method.swap(namespace, old, &tree, self.bench())?;
         Ok(lost)
     }
+}
+
+fn learn_groups(anchors: &[Arc<Anchor>]) -> Result<()> {
+    let own = table_of(&MountNamespace::of("self")?)?;
+    for anchor in anchors {
+        let entry = own.mounts().find(|mount| mount.point == anchor.path);
+        anchor.group.get_or_init(|| entry.and_then(|entry| entry.shared));
+    }
+    Ok(())
 }
 
 fn last_three(path: &Path) -> impl Iterator<Item = &std::ffi::OsStr> {

@@ -10,16 +10,19 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 
 use super::table::{Table, sub_path};
-use super::{Healing, table_of};
+use super::{Healing, Succession, table_of};
 use crate::linux::detached::{self, Detached};
 use crate::linux::mount;
 use crate::linux::mount_namespace::{MountNamespace, in_scratch};
 use crate::linux::mountinfo::Mount;
+use crate::mounter::anchor::Anchor;
 
 pub struct Replacement {
     pub tree: Detached,
     /// A complaint for each nested mount that could not be made again.
     pub lost: Vec<String>,
+    /// The devices of the nested mounts that were believed to work.
+    pub taken_alive: Vec<(u32, u32)>,
 }
 
 /// One mount of the replacement.
@@ -32,16 +35,25 @@ struct Part {
 impl Replacement {
     pub fn build(healing: &Healing, old: &Mount, nested: &[&Mount]) -> Result<Self> {
         let holds_any = |outer: &Mount| nested.iter().any(|inner| inner.parent == outer.id);
-        let top = Part::of_volume(healing, old, !nested.is_empty())?;
+        let dead = healing.dead_anchor(old).context("it is not dead")?;
+        let top = Part::of_volume((dead, &healing.live), old, !nested.is_empty())?;
+        let mut taken_alive = Vec::new();
         if nested.is_empty() {
-            return Ok(Self { tree: top.mount, lost: Vec::new() });
+            return Ok(Self { tree: top.mount, lost: Vec::new(), taken_alive });
         }
         // The driver's own view may be a container's, and PID 1 sees the whole node.
         let namespaces = ["self", "1"].into_iter().filter_map(|it| MountNamespace::of(it).ok());
         let node: Vec<_> = namespaces.filter_map(|it| Some((table_of(&it).ok()?, it))).collect();
-        let part_for = |inner: &&Mount| match healing.is_dead(inner) {
-            true => Part::of_volume(healing, inner, holds_any(inner)),
-            false => Part::of_node(healing, &node, inner, holds_any(inner)),
+        let part_for = |inner: &&Mount| match healing.succession(inner) {
+            Some(Succession { dead, live: Some(live) }) => {
+                taken_alive.push(live.device);
+                Part::of_volume((&dead, &live), inner, holds_any(inner))
+            }
+            Some(_) => Err(anyhow!("its own utility has not come back")),
+            None => {
+                taken_alive.push(inner.device);
+                Part::of_node(healing, &node, inner, holds_any(inner))
+            }
         };
         let parts: Vec<Result<Part>> = nested.iter().map(part_for).collect();
 
@@ -65,21 +77,24 @@ impl Replacement {
             for Part { mount, peer } in placed.iter().chain([&top]) {
                 peer.iter().try_for_each(|peer| mount.join(peer))?;
             }
-            Ok(Self { tree: Detached::rbind(&top.mount)?, lost })
+            Ok(Self { tree: Detached::rbind(&top.mount)?, lost, taken_alive })
         })
     }
 }
 
 impl Part {
-    fn of_volume(healing: &Healing, old: &Mount, holds_mounts: bool) -> Result<Self> {
+    fn of_volume(
+        (dead, live): (&Anchor, &Anchor),
+        old: &Mount,
+        holds_mounts: bool,
+    ) -> Result<Self> {
         let way = sub_path(old).strip_prefix("/")?;
-        let source = open_beneath(&*healing.live, way, ResolveFlags::NO_XDEV).map_err(|errno| {
+        let source = open_beneath(live, way, ResolveFlags::NO_XDEV).map_err(|errno| {
             let cause =
                 if errno == Errno::LOOP { anyhow!("it is a symlink now") } else { errno.into() };
             cause.context(format!("cannot open the subPath {}", way.display()))
         })?;
-        let group = healing.dead_anchor(old).and_then(|anchor| *anchor.group.get()?);
-        Self::bind(&source, old, group, holds_mounts)
+        Self::bind(&source, old, dead.group.get().copied().flatten(), holds_mounts)
     }
 
     /// A mount cannot be copied from under a dead one, so this looks for the node's own mount of
