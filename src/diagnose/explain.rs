@@ -1,6 +1,7 @@
 //! Where a mount would appear, and where it stops on its way to a process.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -120,6 +121,10 @@ fn stops(machine: &Machine, sender: Id, path: &Path, target: Namespace) -> Vec<S
         let Some(parent) = model.parent(below) else { break };
         (at, below) = (&model[below].point, parent);
     }
+    let is_root = model[sender].point == Path::new("/");
+    if is_root && machine.owner(model.namespace(sender)).container.is_some() {
+        return vec![cannot_send(machine, sender)];
+    }
     vec![Stop {
         at: machine.owner(target).to_string(),
         reason: "none of its mounts shows this folder".into(),
@@ -196,9 +201,12 @@ fn cannot_send(machine: &Machine, id: Id) -> Stop {
 }
 
 fn cannot_receive(machine: &Machine, id: Id) -> Stop {
-    let reason = match machine.model[id].sharing.shared.or(machine.model[id].sharing.master) {
-        Some(group) => format!("it receives only from group {group}, which the sender is not in"),
-        None => "it is private, so it receives nothing".to_owned(),
+    let reason = match (machine.model[id].sharing.shared, machine.model[id].sharing.master) {
+        (_, Some(group)) => {
+            format!("it receives only from group {group}, which the sender is not in")
+        }
+        (Some(group), None) => format!("its group {group} has no link to the sender"),
+        (None, None) => "it is private, so it receives nothing".to_owned(),
     };
     Stop { at: machine.name(id), reason, fix: fix(machine, id, "HostToContainer", "slave") }
 }
@@ -209,6 +217,10 @@ fn fix(machine: &Machine, id: Id, mode: &str, linux_mode: &str) -> String {
     let owner = machine.owner(namespace);
     if owner.container.is_some() && mount.point == Path::new("/") {
         format!("this is the container's own root; use a path on a volume that is {mode}")
+    } else if let Some((node, path)) =
+        extra_mount(&mount.point).filter(|_| owner.container.is_none())
+    {
+        format!("set propagation: {mode} on the extra mount {} of node {}", safe(&path), safe(node))
     } else if owner.pod.is_some() {
         let needs = if mode == "Bidirectional" { ", which needs privileged: true" } else { "" };
         format!("set mountPropagation: {mode} on that volume mount{needs}")
@@ -228,6 +240,15 @@ fn fix(machine: &Machine, id: Id, mode: &str, linux_mode: &str) -> String {
     } else {
         "restart the container, with propagation on that volume".to_owned()
     }
+}
+
+/// The node and the path in it, if `point` lies in the tree of one of mountlet's kind nodes.
+fn extra_mount(point: &Path) -> Option<(&OsStr, PathBuf)> {
+    let tree =
+        point.ancestors().find(|it| it.parent().is_some_and(|up| up.ends_with("live/nodes")))?;
+    let path = Path::new("/").join(point.strip_prefix(tree).ok()?);
+    let is_own = tree == point || path.starts_with("/var/lib/kubelet/pods");
+    Some((tree.file_name().filter(|name| *name != "host" && !is_own)?, path))
 }
 
 impl fmt::Display for Explanation {

@@ -5,6 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::mounter_fixtures::Process;
 use crate::pods::{
     Host, Running, container, host_path, pod, pod_with, run, with_busybox, workload,
 };
@@ -40,6 +41,13 @@ fn propagation_composes_over_both_hops() {
             pod["spec"]["containers"][0]["securityContext"]["privileged"] = true.into();
             let mut running = Running::run(&[pod], &["--config", &config]);
             assert_eq!(running.line(), "up");
+            if on_node == "None" && in_pod != "None" {
+                let Process(pid) =
+                    Process::wait_for("the pod", |words| words.last() == Some(&script));
+                let said = try_ctl(&format!("explain shared/down --to {pid}")).exits(1).stdout;
+                let fix = "HostToContainer on the extra mount /shared of node kind-control-plane";
+                assert!(said.contains(fix), "{said}");
+            }
             let went_up = fs::exists("shared/up/f").unwrap();
             sh("mount -t tmpfs down shared/down; touch shared/down/f shared/sync/go");
             let went_down = running.finish().success().stdout == "f\n";

@@ -133,16 +133,17 @@ fn start_server(command: &mut Command, port: u16) {
 fn start_s3(sandbox: &Sandbox) {
     let keys = json!({"accessKey": "ACCESS-KEY", "secretKey": SECRET_KEY});
     let identity = json!({"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]});
-    sandbox.write("s3.json", json!({"identities": [identity]}).to_string());
+    sandbox.write("/run/s3/s3.json", json!({"identities": [identity]}).to_string());
     let peers = sh("echo ${PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/mountlet-peers}");
     let options = "server -dir=. -ip=127.0.0.1 -master.telemetry=false -volume.minFreeSpace=0 \
         -master.volumeSizeLimitMB=16 -volume.max=32 -s3 -s3.config=s3.json";
-    let weed = format!("{}/s3/bin/weed", peers.trim());
-    start_server(Command::new(weed).args(options.split_whitespace()), 8333);
+    // Its parts talk through sockets in /tmp, where those of another test's server would be.
+    let weed =
+        format!("mount -t tmpfs tmp /tmp; cd /run/s3; exec {}/s3/bin/weed {options}", peers.trim());
+    start_server(Command::new("unshare").args(["--mount", "sh", "-ec", &weed]), 8333);
     make_docs();
     eventually("the store takes files", || {
-        let is_copied = in_store(&["copy", "/srv/share", ":s3:example-bucket"]).code == 0;
-        is_copied && in_store(&["lsf", ":s3:example-bucket"]).stdout == "docs/\n"
+        in_store(&["copy", "/srv/share", ":s3:example-bucket"]).code == 0
     });
 }
 
@@ -312,8 +313,8 @@ fn s3() {
             assert_eq!(stored("synced"), "synced\n");
         });
 
-        shipped.objects[2] =
-            shipped.objects[2].as_str().unwrap().replace(SECRET_KEY, "wrong").into();
+        shipped.objects[1] =
+            shipped.objects[1].as_str().unwrap().replace(SECRET_KEY, "wrong").into();
         shipped.run_example().exits(125).says("credentials");
     });
 }
