@@ -4,14 +4,13 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-const TOP: &str = "/sys/fs/cgroup";
+pub(super) const TOP: &str = "/sys/fs/cgroup";
 /// How long killed processes get to go. One that waits on a dead disk never does.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -62,31 +61,6 @@ pub fn saw_out_of_memory(name: &str) -> bool {
     };
     let counters = fs::read_to_string(file).unwrap_or_default();
     counters.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
-}
-
-/// Makes the next move of a process into a group quick, if it comes within some milliseconds.
-///
-/// After a quiet spell, the kernel's lock on all such moves takes an RCU grace period, a quarter of
-/// a container's start. Moving this process to where it is spends that time beside the preparations.
-pub fn expect_move() {
-    static IS_UNDER_WAY: AtomicBool = AtomicBool::new(false);
-    let stay = || {
-        let table = fs::read_to_string("/proc/self/cgroup").ok()?;
-        let marker = if is_unified() { "::/" } else { ":pids:/" };
-        let (_, own) = table.lines().find_map(|line| line.split_once(marker))?;
-        let hierarchy = Path::new(TOP).join(if is_unified() { "" } else { "pids" });
-        let members = hierarchy.join(own).join("cgroup.procs");
-        // In a container, the table's path may name another group of the hierarchy that is mounted.
-        let pid = std::process::id().to_string();
-        fs::read_to_string(&members).ok()?.lines().find(|member| *member == pid)?;
-        fs::write(members, pid).ok()
-    };
-    if !IS_UNDER_WAY.swap(true, Ordering::Relaxed) {
-        let _ = std::thread::Builder::new().spawn(move || {
-            stay();
-            IS_UNDER_WAY.store(false, Ordering::Relaxed);
-        });
-    }
 }
 
 /// Kills what is left in the group, and removes it. It need not exist.

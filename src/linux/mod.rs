@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod cgroup;
+pub mod cgroup_lock;
 pub mod detached;
 pub mod fuse;
 pub mod interface;

@@ -14,7 +14,7 @@ use super::{Worker, dns, oom};
 use crate::container::log::Retention;
 use crate::container::{Bind, Container, Device, Spec, User};
 use crate::image::Image;
-use crate::linux::{cgroup, path, remove};
+use crate::linux::{path, remove};
 use crate::node::control::is_foreground;
 use crate::state;
 use crate::volume::escape::{Escape, Expected};
@@ -49,7 +49,6 @@ impl Worker {
         container: &Container,
         image: &Image,
     ) -> Result<Option<Expected>> {
-        cgroup::expect_move();
         // An earlier try may have got part of the way.
         if container.dir.exists() {
             self.clean_up(container)?;

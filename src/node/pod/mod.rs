@@ -35,7 +35,7 @@ use super::engine::Engine;
 use super::waits::Step;
 use super::{member, registration};
 use crate::container::Container;
-use crate::linux::{cgroup, remove};
+use crate::linux::{cgroup_lock, remove};
 use crate::manifest::{Key, Resource};
 use crate::state;
 use crate::volume::{self, Volume, Volumes, spec_of};
@@ -130,7 +130,7 @@ impl Worker {
     /// Returns when the pod has finished, with the reason if that is not its containers' doing.
     async fn live(self: &Arc<Self>) -> Option<Failure> {
         if self.host.get().is_none() {
-            cgroup::expect_move();
+            cgroup_lock::warm();
             let schedule = || async {
                 let node = control::schedule(&self.engine, &self.pod())?;
                 state::create_private_dir(&self.dir())?;

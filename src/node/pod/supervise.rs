@@ -14,7 +14,7 @@ use super::Worker;
 use super::launch::Origin;
 use super::status::{Role, Tracked, time};
 use crate::container::{Container, End, Ending, Status};
-use crate::linux::remove;
+use crate::linux::{cgroup_lock, remove};
 use crate::node::control::is_foreground;
 use crate::node::waits::{Backoff, Step};
 use crate::pending::Awaited;
@@ -117,6 +117,7 @@ impl Worker {
         container: Container,
         image: crate::image::Image,
     ) -> Result<Status> {
+        let _warmth = cgroup_lock::warm();
         let (launched, follower) =
             (container.clone(), self.state.borrow().containers[index].follower.clone());
         let expected = self.blocking(move |worker| {
