@@ -92,7 +92,7 @@ impl Admission<'_> {
 }
 
 /// Adds five characters that cannot spell a word, and stays within the 63 of a label.
-fn generate_name(prefix: &str) -> String {
+pub fn generate_name(prefix: &str) -> String {
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
     let random = uuid::Uuid::new_v4().into_bytes();
     let suffix = random[..5].iter().map(|&byte| ALPHABET[usize::from(byte) % ALPHABET.len()]);

@@ -25,6 +25,7 @@ mod update;
 mod validate;
 mod workload;
 
+pub use admit::generate_name;
 pub use defaults::pod_spec as default_pod;
 pub use load::{Manifests, load};
 pub use object::{Key, Kind, Object, Resource};

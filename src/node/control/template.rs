@@ -5,17 +5,10 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
-use crate::manifest::Object;
+use crate::manifest::{self, Object};
 
-/// The letters of Kubernetes's generated names, which spell no words.
-const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
-
-/// A name that starts with `prefix`, and fits in a host name.
-pub fn generated_name(prefix: &str) -> String {
-    let random = uuid::Uuid::new_v4().into_bytes();
-    let suffix =
-        random[..5].iter().map(|&byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]));
-    prefix.chars().take(57).chain(['-']).chain(suffix).collect()
+pub fn generated_name(stem: &str) -> String {
+    manifest::generate_name(&format!("{stem:.57}-"))
 }
 
 pub fn pod(owner: &Object, template: &PodTemplateSpec, name: String) -> Pod {
