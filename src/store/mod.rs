@@ -4,6 +4,7 @@ mod changes;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -162,7 +163,7 @@ impl Store {
     /// Does nothing on a disk that is full already.
     fn reserve_room(&self) {
         let path = self.folders.disk.join(RESERVE);
-        if let Ok(file) = fs::File::options().append(true).create(true).open(path) {
+        if let Ok(file) = fs::File::options().append(true).create(true).mode(0o600).open(path) {
             let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES);
         }
     }

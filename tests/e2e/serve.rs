@@ -245,7 +245,7 @@ fn containers_outlive_the_node_and_nothing_is_lost() {
             before
         );
 
-        node.stop(Signal::TERM).success().says("2 pods stay");
+        node.stop(Signal::TERM).success().says("pods stay as they are (2 of them)");
         sandbox.write("v/go", "");
         eventually("the container ends", || fs::exists("v/done").unwrap());
         let node = serve(&[]);
