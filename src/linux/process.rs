@@ -3,15 +3,20 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::{fd_path, socket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Process(pub i32);
 
 /// A file that a process keeps in use.
+#[derive(PartialEq)]
 pub struct Use {
     /// Such as "has open".
     pub how: &'static str,
@@ -81,12 +86,31 @@ impl Process {
             .filter(|(_, link)| lies_there(link))
             .filter_map(|(how, link)| Some(Use { how, path: link.read_link().ok()? }))
             .collect();
+        for file in self.socket_files() {
+            let link = fd_path(&file);
+            if let Some(path) = link.read_link().ok().filter(|_| lies_there(&link)) {
+                uses.push(Use { how: "has a socket at", path });
+            }
+        }
+        uses.dedup();
         for path in self.mapped_files(device) {
             if !uses.iter().any(|known| known.path == path) {
                 uses.push(Use { how: "has mapped", path });
             }
         }
         uses
+    }
+
+    /// The files that its Unix sockets are bound to. Before Linux 5.6, or without root, none.
+    fn socket_files(self) -> impl Iterator<Item = OwnedFd> {
+        let pidfd = Pid::from_raw(self.0).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
+        // Taking a copy of a network socket would move it into this process's traffic class.
+        open.filter(|entry| is_unix_socket(&entry.path())).filter_map(move |entry| {
+            let number = entry.file_name().to_str()?.parse().ok()?;
+            let socket = pidfd_getfd(pidfd.as_ref()?, number, PidfdGetfdFlags::empty()).ok()?;
+            socket::bound_file(socket.as_fd()).ok()
+        })
     }
 
     fn mapped_files(self, (major, minor): (u32, u32)) -> Vec<PathBuf> {
@@ -100,4 +124,12 @@ impl Process {
         };
         maps.split(|&byte| byte == b'\n').filter_map(file).collect()
     }
+}
+
+fn is_unix_socket(link: &Path) -> bool {
+    let mut protocol = [0; 32];
+    // Only a socket is sure to answer at once.
+    link.read_link().is_ok_and(|target| target.as_os_str().as_bytes().starts_with(b"socket:"))
+        && rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).is_ok()
+        && protocol.starts_with(b"UNIX")
 }

@@ -4,7 +4,7 @@
 //! reached through a descriptor instead.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
 
@@ -51,6 +51,17 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     rustix::fs::unlinkat(&folder, &draft, AtFlags::empty())?;
     linked.map_err(|errno| if errno == Errno::EXIST { Errno::ADDRINUSE } else { errno })?;
     Ok(listener)
+}
+
+/// The file that a Unix socket is bound to, wherever that is by now, opened as a path.
+pub fn bound_file(socket: BorrowedFd) -> io::Result<OwnedFd> {
+    const SIOCUNIXFILE: u32 = 0x89e0;
+    // SAFETY: the request takes no argument.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), SIOCUNIXFILE as _) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        file => Ok(unsafe { OwnedFd::from_raw_fd(file) }),
+    }
 }
 
 fn fits(path: &Path) -> bool {

@@ -131,6 +131,22 @@ fn lists_who_keeps_a_file_system_busy() {
 }
 
 #[test]
+fn a_bound_socket_keeps_its_file_system_busy() {
+    sandbox(|_| {
+        sh("mkdir /run/disk; mount -t tmpfs disk /run/disk");
+        let listen = |path| std::os::unix::net::UnixListener::bind(path).unwrap();
+        let (socket, _elsewhere) = (listen("/run/disk/old"), listen("/run/other"));
+        sh("mv /run/disk/old /run/disk/socket; ! umount /run/disk");
+        let holders = || explain(&["/run/disk", "--holders"])["holders"].clone();
+        let expected = json!([{"how": "has a socket at", "path": "/run/disk/socket"}]);
+        assert_eq!(holders()[0]["holds"], expected);
+        drop(socket);
+        assert_eq!(holders(), json!([]));
+        sh("umount /run/disk");
+    });
+}
+
+#[test]
 fn finds_the_copy_that_keeps_a_disk_from_detaching() {
     sandbox(|_| {
         sh("mkdir /run/store /run/disk; mount -t tmpfs store /run/store; truncate -s 4M /run/store/i
