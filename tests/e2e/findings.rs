@@ -114,6 +114,7 @@ fn follows_a_csi_drivers_paths_through_its_volumes() {
     let plugins = "- {name: plugins, mountPath";
     for (old, new, expected) in [
         ("/var/lib/kubelet", "/data/kubelet", ""),
+        ("pods, mountPropagation:", "pods, readOnly: true, mountPropagation:", unreachable),
         (plugins, &format!("# {plugins}"), ""),
         ("--csi-address=/csi/csi.sock", "-csi-address, 'unix:///csi//csi.sock'", ""),
         ("=/var/lib/kubelet/plugins/csi-hostpath/", "=$(FROM_A_CONFIG_MAP)/", ""),

@@ -145,7 +145,9 @@ fn registry(pod: &Pod, registrar: &Container) -> Option<Finding> {
 /// The kubelet names each target by its path on the node, so the driver needs it at that path.
 fn mounts(pod: &Pod, drivers: &[&Container]) -> Option<Finding> {
     let pods = kubelet_folder(pod).join("pods");
-    let sends = |(mount, folder): (&Mount, PathBuf)| mount.is_bidirectional() && folder == pods;
+    let sends = |(mount, folder): (&Mount, PathBuf)| {
+        mount.is_bidirectional() && !mount.read_only && folder == pods
+    };
     // With the node's root, a driver can chroot. With its processes, it can use nsenter.
     let is_root = |mount: &Mount| mount.is_bidirectional() && mount.origin() == Path::new("/");
     let may_enter = pod.workload.spec.host_pid == Some(true)
@@ -160,6 +162,15 @@ fn mounts(pod: &Pod, drivers: &[&Container]) -> Option<Finding> {
     let driver = driver.or(drivers.iter().find(|it| endpoint(it).is_some())).or(drivers.first())?;
     let folder = pods.display();
     let (field, cause, fix) = match driver.locate(&pods) {
+        Some((mount, found)) if found == pods && mount.is_bidirectional() => {
+            let what_happens = format!(
+                "{} is read-only, so the driver cannot make the folders that it mounts on, and \
+                 pods wait for their volumes",
+                mount.path
+            );
+            let (field, fix) = (mount.field(), "remove readOnly".to_owned());
+            return Some(Finding::new(Code::CsiMountsUnreachable, pod, field, what_happens, fix));
+        }
         Some((mount, found)) if found == pods => (
             mount.field(),
             format!("{} has propagation {}", mount.path, mount.propagation),

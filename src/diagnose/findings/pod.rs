@@ -32,6 +32,7 @@ pub struct Mount<'a> {
     /// As it was written.
     pub path: &'a str,
     pub propagation: Propagation,
+    pub read_only: bool,
     pub source: Source<'a>,
     /// `None` for a mount that Kubernetes adds.
     pub field: Option<String>,
@@ -80,6 +81,7 @@ impl<'a> Container<'a> {
             Some(Mount {
                 path: &mount.mount_path,
                 propagation: Propagation::of(mount),
+                read_only: mount.read_only == Some(true),
                 source: Source::Volume(volumes.get(&*mount.name)?, sub_path.unwrap_or_default()),
                 field: Some(format!("{field}.volumeMounts[{index}]")),
             })
@@ -184,6 +186,7 @@ fn implicit_mounts<'a>(
     always.into_iter().chain(token).map(|(path, what, remedy)| Mount {
         path,
         propagation: Propagation::None,
+        read_only: false,
         source: Source::Implicit { what, remedy },
         field: None,
     })
