@@ -79,13 +79,21 @@ pub struct Log {
     line: Vec<u8>,
     doorbell: Option<UnixStream>,
     consuming: bool,
+    has_gap: bool,
 }
 
 impl Log {
     /// Reads what has been written so far.
     pub fn open(location: &Location) -> Self {
         let dir = location.dir.clone();
-        Self { dir, segment: None, line: Vec::new(), doorbell: None, consuming: false }
+        Self {
+            dir,
+            segment: None,
+            line: Vec::new(),
+            doorbell: None,
+            consuming: false,
+            has_gap: false,
+        }
     }
 
     /// Reads until the container has ended; see [`Log::wait`].
@@ -133,12 +141,18 @@ impl Log {
             file => file?,
         };
         self.line.clear();
+        self.has_gap |= self.segment.as_ref().is_some_and(|(done, _)| done + 1 < number);
         match self.segment.replace((number, BufReader::new(file))) {
             Some((done, _)) if self.consuming => {
                 fs::remove_file(self.dir.join(format!("{done}.log")))
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether rotation has removed a file before it was read, since this was last asked.
+    pub fn take_gap(&mut self) -> bool {
+        std::mem::take(&mut self.has_gap)
     }
 
     /// Waits for more output. Returns false if there can be none.
@@ -203,6 +217,15 @@ mod tests {
         assert_eq!(log.last_words(2, 99), "b c\n\n");
         assert_eq!(log.last_words(0, 99), "");
         assert_eq!(log.last_words(9, 3), "c\n\n");
+    }
+
+    #[test]
+    fn only_a_file_that_is_missing_between_two_others_is_a_gap() {
+        let (_dir, location) =
+            log_of(&[("3.log", "1 o F a\n"), ("4.log", "2 o F b\n"), ("6.log", "3 o F c\n")]);
+        let mut log = Log::open(&location);
+        let gaps = std::iter::from_fn(|| log.read().unwrap().map(|_| log.take_gap()));
+        assert_eq!(Vec::from_iter(gaps), [false, false, true]);
     }
 
     #[test]

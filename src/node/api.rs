@@ -24,7 +24,10 @@ pub enum Request {
     /// Replies with `Vec<KindNode>`: the nodes with their present labels and extra mounts.
     Nodes,
     /// Applies all or none. Replies with `Vec<Applied>`.
-    Apply(Vec<Object>),
+    Apply {
+        objects: Vec<Object>,
+        dry_run: bool,
+    },
     /// Replies with `Vec<Object>`; with `watch`, again after each change.
     List {
         kinds: Vec<Kind>,
@@ -32,6 +35,8 @@ pub enum Request {
     },
     /// Replies with `Details`.
     Describe(Key),
+    /// Replies with `Vec<(Key, Event)>`.
+    Events,
     Delete {
         keys: Vec<Key>,
         grace: Option<i64>,

@@ -1,4 +1,4 @@
-//! What has happened to each object lately, for `describe`.
+//! What has happened to each object lately, for `describe` and `get events`.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
@@ -20,6 +20,12 @@ pub struct Event {
     pub count: u32,
     /// Seconds since 1970.
     pub last_seen: i64,
+}
+
+impl Event {
+    pub fn severity(&self) -> &'static str {
+        if self.warning { "Warning" } else { "Normal" }
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +60,11 @@ impl Events {
 
     pub fn of(&self, key: &Key) -> Vec<Event> {
         self.0.lock().get(key).into_iter().flatten().cloned().collect()
+    }
+
+    pub fn all(&self) -> Vec<(Key, Event)> {
+        let all = self.0.lock();
+        all.iter().flat_map(|(key, its)| its.iter().map(|it| (key.clone(), it.clone()))).collect()
     }
 
     pub fn forget(&self, key: &Key) {

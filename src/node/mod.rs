@@ -29,6 +29,7 @@ mod tree;
 mod turns;
 mod waits;
 
+pub use control::is_ready;
 pub use engine::Options;
 pub use events::Event;
 pub use network::NetworkMode;

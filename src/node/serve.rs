@@ -125,17 +125,15 @@ async fn handle(engine: &Arc<Engine>, request: Request) -> Result<Value> {
     use serde_json::to_value;
     Ok(match request {
         Request::Nodes => to_value(nodes(engine))?,
-        Request::Apply(objects) => {
-            objects.iter().try_for_each(|object| engine.check_apply(object))?;
-            to_value(
-                objects
-                    .into_iter()
-                    .map(|object| engine.apply(object))
-                    .collect::<Result<Vec<_>>>()?,
-            )?
+        Request::Apply { objects, dry_run } => {
+            let foreseen = objects.iter().map(|object| engine.check_apply(object));
+            let foreseen = foreseen.collect::<Result<Vec<_>>>()?;
+            let applied = objects.into_iter().map(|object| engine.apply(object));
+            to_value(if dry_run { foreseen } else { applied.collect::<Result<_>>()? })?
         }
         Request::List { kinds, .. } => to_value(list(engine, &kinds))?,
         Request::Describe(key) => to_value(describe(engine, &key))?,
+        Request::Events => to_value(engine.events.all())?,
         Request::Delete { keys, grace, force } => to_value(delete(engine, &keys, grace, force)?)?,
         Request::Container { pod, name, previous, exec, terminal } => {
             to_value(access(engine, &pod, &name, previous, (&exec, terminal))?)?

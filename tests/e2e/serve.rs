@@ -71,6 +71,8 @@ fn the_commands_feel_like_kubectls() {
             json!({"mountPropagation": "HostToContainer"}),
         );
         web["metadata"]["labels"] = json!({"app": "web"});
+        mountlet_with_input(&["apply", "--dry-run=client", "-"], &web.to_string())
+            .prints("pod/test created (dry run)\n");
         apply(std::slice::from_ref(&web)).prints("pod/test created\n");
         assert_eq!(watcher.line(), "pod/test");
 
@@ -87,6 +89,9 @@ fn the_commands_feel_like_kubectls() {
             .says("timed out")
             .says("late");
         assert!(ctl("describe pod test").contains("FailedMount"));
+        let warnings = r#".items[?(@.reason=="FailedMount")].involvedObject.name"#;
+        assert_eq!(field("events", warnings), "test");
+        assert!(ctl("get events").contains("pod/test") && ctl("get ev -n other").is_empty());
         apply(&[object("ConfigMap", "late", json!({})), web.clone()])
             .prints("configmap/late created\npod/test unchanged\n");
         ready("test");
@@ -101,6 +106,7 @@ fn the_commands_feel_like_kubectls() {
             "Running"
         );
         mountlet_with_input(&["check", "-"], &ctl("get pod,cm -o yaml")).success();
+        assert!(ctl("get pods --show-labels").ends_with("app=web\n"));
         let described = ctl("describe pod/test");
         assert!(
             ["configMap", "name=late", "ready at", "HostToContainer at test:/v"]
@@ -132,6 +138,36 @@ fn the_commands_feel_like_kubectls() {
         node.stop(Signal::TERM).success();
         watcher.finish().exits(1);
         host.assert_unchanged();
+    });
+}
+
+#[test]
+fn logs_of_several_containers_come_together() {
+    with_busybox(|_| {
+        let _node = serve(&[]);
+        let labelled = |name: &str, containers: &[Value]| {
+            let mut pod = pod(name, containers, json!({}));
+            pod["metadata"]["labels"] = json!({"app": "web"});
+            pod
+        };
+        let absent = json!({"image": "absent", "imagePullPolicy": "Never"});
+        apply(&[
+            labelled("a", &[container("c", "seq 12", json!({}))]),
+            labelled("b", &["c", "d"].map(|name| container(name, "echo 0", json!({})))),
+            labelled("stuck", &[container("c", "true", absent)]),
+            idle("other"),
+        ]);
+        ctl("wait --for=jsonpath={.status.phase}=Succeeded pod/a pod/b");
+        try_ctl("logs -l app=web")
+            .success()
+            .prints("3\n4\n5\n6\n7\n8\n9\n10\n11\n12\n0\n")
+            .says("pod/stuck");
+        let followed = ctl("logs -l app=web -f --all-containers --prefix --tail=1");
+        let mut lines = Vec::from_iter(followed.lines());
+        lines.sort_unstable();
+        assert_eq!(lines, ["[pod/a/c] 12", "[pod/b/c] 0", "[pod/b/d] 0"]);
+        try_ctl("logs -l app=none").success().prints("").says("no pods found");
+        ctl("delete pods --all");
     });
 }
 
@@ -170,6 +206,47 @@ fn a_changed_workload_replaces_its_pods() {
         eventually("the pod is back", || all_say("2\n"));
         ctl("delete ds,deploy,sts w");
         assert_eq!(ctl("get all -o name"), "");
+    });
+}
+
+#[test]
+fn a_deployment_keeps_its_old_pod_until_the_new_one_is_ready() {
+    with_busybox(|_| {
+        let _node = serve(&[]);
+        let version = |number: u8, more: Value, volumes: Value| {
+            let main = container("c", &format!("echo {number}; {FOREVER}"), more);
+            workload("Deployment", &pod("w", &[main], json!({"volumes": volumes})), json!({}))
+        };
+        let settles_on = |text: &str| {
+            eventually("one pod of that version is left", || {
+                ctl("get pods -o name").lines().count() == 1
+                    && try_ctl("logs deploy/w").stdout == text
+                    && field("deploy/w", ".status.readyReplicas") == "1"
+            });
+        };
+        apply(&[version(1, json!({}), json!([]))]);
+        settles_on("1\n");
+        let first = ctl("get pods -o name");
+        apply(&[version(2, json!({"image": "mistyped", "imagePullPolicy": "Never"}), json!([]))]);
+        eventually("the new pod is stuck", || ctl("get pods").contains("ErrImageNeverPull"));
+        assert_eq!(field(first.trim(), ".metadata.deletionTimestamp"), "");
+        assert_eq!(exec(first.trim(), "echo serving"), "serving\n");
+        apply(&[version(3, json!({}), json!([]))]);
+        settles_on("3\n");
+
+        // A surge would wait for the old pod for ever.
+        apply(&[claim("data", json!({"accessModes": ["ReadWriteOncePod"]}))]);
+        let port = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
+        let mount = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+        for (numbers, more, volumes) in
+            [([4, 5], port, json!([])), ([6, 7], mount, json!([of_claim("v", "data")]))]
+        {
+            for number in numbers {
+                apply(&[version(number, more.clone(), volumes.clone())]);
+                settles_on(&format!("{number}\n"));
+            }
+        }
+        ctl("delete deploy w");
     });
 }
 

@@ -17,6 +17,11 @@ use crate::report;
 pub struct ApplyArgs {
     #[command(flatten)]
     manifests: input::Manifests,
+
+    /// Only say what would happen. Both client and server ask serve
+    #[arg(long, value_name = "HOW", default_value = "none", default_missing_value = "server")]
+    #[arg(num_args = 0..=1, require_equals = true, value_parser = ["none", "client", "server"])]
+    dry_run: String,
 }
 
 pub fn apply(client: &Client, args: ApplyArgs) -> Result<()> {
@@ -24,16 +29,18 @@ pub fn apply(client: &Client, args: ApplyArgs) -> Result<()> {
     let has_extra_mounts = nodes.iter().any(|node| !node.extra_mounts.is_empty());
     let objects = args.manifests.load(nodes, has_extra_mounts)?;
     let keys: Vec<Key> = objects.iter().map(Object::key).collect();
-    let results: Vec<Applied> = client.call(&Request::Apply(objects))?;
+    let dry_run = args.dry_run != "none";
+    let results: Vec<Applied> = client.call(&Request::Apply { objects, dry_run })?;
+    let remark = if dry_run { " (dry run)" } else { "" };
     let word = |result| match result {
         Applied::Created => "created",
         Applied::Configured => "configured",
         Applied::Unchanged => "unchanged",
     };
     output::print(|out| {
-        keys.iter()
-            .zip(results)
-            .try_for_each(|(key, result)| writeln!(out, "{} {}", qualified(key), word(result)))
+        keys.iter().zip(results).try_for_each(|(key, result)| {
+            writeln!(out, "{} {}{remark}", qualified(key), word(result))
+        })
     })
 }
 

@@ -139,6 +139,13 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
 /// A last column, which is left out when no row has one.
 pub const MESSAGE: &str = "MESSAGE";
 
+pub const LABELS: &str = "LABELS";
+
+pub fn labels(object: &Value) -> (&'static str, String) {
+    let all = object["metadata"]["labels"].as_object().into_iter().flatten();
+    (LABELS, Vec::from_iter(all.map(|(key, value)| format!("{key}={}", text(value)))).join(","))
+}
+
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

@@ -103,9 +103,8 @@ fn page(object: &Object, details: &Details) -> String {
     page.heading(0, "Events");
     let rows = details.events.iter().map(|event| {
         let times = if event.count > 1 { format!(" (x{})", event.count) } else { String::new() };
-        let kind = if event.warning { "  Warning" } else { "  Normal" };
         vec![
-            kind.to_owned(),
+            format!("  {}", event.severity()),
             event.reason.clone(),
             columns::age(event.last_seen) + &times,
             event.message.replace('\n', " "),

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::columns::{self, MESSAGE, Row};
+use super::columns::{self, LABELS, MESSAGE, Row};
+use super::json_path::Template;
 use super::select::{self, Selection, qualified};
-use super::{json_path, node};
+use super::{events, node};
 use crate::cli::output;
 use crate::manifest::{Key, Object};
 use crate::node::api::Client;
@@ -19,7 +20,8 @@ Examples:
   mountlet get pods -o wide -w
   mountlet get pvc,pv -A
   mountlet get pod web -o jsonpath='{.status.podIP}'
-  mountlet get nodes";
+  mountlet get nodes
+  mountlet get events";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -39,9 +41,19 @@ pub struct Args {
     #[arg(long)]
     no_headers: bool,
 
+    /// Add a column with each object's labels
+    #[arg(long)]
+    show_labels: bool,
+
     /// An object that does not exist is no error
     #[arg(long)]
     ignore_not_found: bool,
+}
+
+impl Args {
+    fn is_table(&self) -> bool {
+        matches!(self.output, None | Some(Format::Wide))
+    }
 }
 
 #[derive(Clone)]
@@ -50,7 +62,7 @@ enum Format {
     Yaml,
     Json,
     Name,
-    JsonPath(String),
+    JsonPath(Template),
 }
 
 impl Format {
@@ -60,13 +72,13 @@ impl Format {
             ("yaml", _) => Self::Yaml,
             ("json", _) => Self::Json,
             ("name", _) => Self::Name,
-            (_, Some(template)) => Self::JsonPath(template.to_owned()),
+            (_, Some(template)) => Self::JsonPath(Template::parse(template)?),
             _ => bail!("use wide, yaml, json, name or jsonpath=TEMPLATE"),
         })
     }
 }
 
-/// An object, or a node, ready to be printed.
+/// An object, a node or an event, ready to be printed.
 pub struct Item {
     /// With its type.
     pub name: String,
@@ -84,16 +96,21 @@ pub fn run(client: &Client, args: Args) -> Result<()> {
             !args.no_headers,
         );
     }
+    if events::are_named_in(&args.selection.words) {
+        ensure!(!args.watch, "events cannot be watched; watch the pods, with `get pods -w`");
+        let items = events::items(client, args.selection.namespace())?;
+        if items.is_empty() && args.is_table() {
+            report::notice("no events found");
+        }
+        return print(&args, &items, false, !args.no_headers);
+    }
     let selection = args.selection.parse()?;
     let item = |object: &Object| item_of(object, &selection, wide, args.selection.all_namespaces);
     if args.watch {
         return watch(client, &args, &selection, item);
     }
     let objects = selection.fetch(client)?;
-    if objects.is_empty()
-        && selection.named.is_empty()
-        && matches!(args.output, None | Some(Format::Wide))
-    {
+    if objects.is_empty() && selection.named.is_empty() && args.is_table() {
         let place = selection
             .namespace
             .as_ref()
@@ -164,28 +181,29 @@ fn print(args: &Args, items: &[Item], singly: bool, headers: bool) -> Result<()>
             documents.iter().map(|each| Ok(serde_saphyr::to_string(each)? + separator)).collect()
         }
         Some(Format::JsonPath(template)) => {
-            documents.iter().map(|each| json_path::render(template, each)).collect()
+            Ok(documents.iter().map(|each| template.render(each)).collect())
         }
         Some(Format::Name) => Ok(items.iter().map(|item| format!("{}\n", item.name)).collect()),
         Some(Format::Wide) | None => {
             let same_kind = items.chunk_by(|one, other| one.json["kind"] == other.json["kind"]);
-            Ok(same_kind
-                .map(|items| table(items, headers, args.watch))
-                .collect::<Vec<_>>()
-                .join("\n"))
+            Ok(same_kind.map(|items| table(args, items, headers)).collect::<Vec<_>>().join("\n"))
         }
     };
     let text = text?;
     output::print(|out| out.write_all(text.as_bytes()))
 }
 
-fn table(items: &[Item], headers: bool, more_may_come: bool) -> String {
-    let has_message = more_may_come
+fn table(args: &Args, items: &[Item], headers: bool) -> String {
+    let has_message = args.watch
         || items
             .iter()
             .any(|item| item.row.iter().any(|(name, cell)| *name == MESSAGE && !cell.is_empty()));
     let shown = |item: &Item| {
-        item.row.clone().into_iter().filter(|(name, _)| *name != MESSAGE || has_message)
+        let mut row = item.row.clone();
+        let message = row.pop_if(|(name, _)| *name == MESSAGE).filter(|_| has_message);
+        let has_labels = row.iter().any(|(name, _)| *name == LABELS);
+        let labels = (args.show_labels && !has_labels).then(|| columns::labels(&item.json));
+        row.into_iter().chain(labels).chain(message)
     };
     let header = items
         .first()

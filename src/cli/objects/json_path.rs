@@ -1,10 +1,14 @@
 //! The part of kubectl's JSONPath that scripts use most: `.a.b`, `[0]`, `[*]` and `[?(@.a=="b")]`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+const MOST_NESTED_RANGES: usize = 16;
+
+#[derive(Clone)]
 pub struct JsonPath(Vec<Step>);
 
+#[derive(Clone)]
 enum Step {
     Field(String),
     Index(isize),
@@ -83,24 +87,61 @@ pub fn text(value: &Value) -> String {
     }
 }
 
-/// Fills in each `{PATH}` and `{"text"}` of a template.
-pub fn render(template: &str, root: &Value) -> Result<String> {
-    let (mut rendered, mut rest) = (String::new(), template);
-    while let Some((before, after)) = rest.split_once('{') {
-        let (inside, after) = after.split_once('}').context("the JSONPath has a { with no }")?;
-        rendered += before;
-        rendered += &match serde_json::from_str::<String>(inside) {
-            Ok(literal) => literal,
-            Err(_) => JsonPath::parse(inside)?
-                .find(root)
-                .into_iter()
-                .map(text)
-                .collect::<Vec<_>>()
-                .join(" "),
-        };
-        rest = after;
+/// Text with `{PATH}`, `{"text"}` and `{range PATH}...{end}` in it.
+#[derive(Clone)]
+pub struct Template(Vec<Piece>);
+
+#[derive(Clone)]
+enum Piece {
+    Text(String),
+    Path(JsonPath),
+    Range(JsonPath, Template),
+}
+
+impl Template {
+    pub fn parse(mut rest: &str) -> Result<Self> {
+        // Each range that is open, with the pieces before it.
+        let (mut pieces, mut open) = (Vec::new(), Vec::new());
+        while let Some((before, after)) = rest.split_once('{') {
+            let (inside, after) =
+                after.split_once('}').context("the JSONPath has a { with no }")?;
+            pieces.push(Piece::Text(before.to_owned()));
+            let inside = inside.trim();
+            if let Some(path) = inside.strip_prefix("range ") {
+                ensure!(open.len() < MOST_NESTED_RANGES, "the JSONPath nests too many ranges");
+                open.push((JsonPath::parse(path.trim())?, std::mem::take(&mut pieces)));
+            } else if inside == "end" {
+                let (path, outer) =
+                    open.pop().context("the JSONPath has an {end} with no range")?;
+                let body = std::mem::replace(&mut pieces, outer);
+                pieces.push(Piece::Range(path, Self(body)));
+            } else if let Some(text) = literal(inside) {
+                pieces.push(Piece::Text(text));
+            } else {
+                pieces.push(Piece::Path(JsonPath::parse(inside)?));
+            }
+            rest = after;
+        }
+        ensure!(open.is_empty(), "the JSONPath has a range with no {{end}}");
+        pieces.push(Piece::Text(rest.to_owned()));
+        Ok(Self(pieces))
     }
-    Ok(rendered + rest)
+
+    pub fn render(&self, root: &Value) -> String {
+        let render = |piece: &Piece| match piece {
+            Piece::Text(text) => text.clone(),
+            Piece::Path(path) => Vec::from_iter(path.find(root).into_iter().map(text)).join(" "),
+            Piece::Range(path, body) => path.find(root).iter().map(|it| body.render(it)).collect(),
+        };
+        self.0.iter().map(render).collect()
+    }
+}
+
+/// A string in single or double quotes.
+fn literal(quoted: &str) -> Option<String> {
+    let single = quoted.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
+    let double = single.map(|text| format!("\"{}\"", text.replace('"', "\\\"")));
+    serde_json::from_str(double.as_deref().unwrap_or(quoted)).ok()
 }
 
 #[cfg(test)]
@@ -117,10 +158,13 @@ mod tests {
             (r#"{.a\.b}:{.items[-1].type}{"\n"}"#, "1:y\n"),
             ("{.items[*].n}", "2 3"),
             (r#"{.items[?(@.type=="y")].n}{.missing}"#, "3"),
+            (r#"<{range .items[*]}{.type}{'\t'}{range .n}{@}{end},{end}>"#, "<x\t2,y\t3,>"),
         ] {
-            assert_eq!(render(template, &root).unwrap(), expected);
+            assert_eq!(Template::parse(template).unwrap().render(&root), expected);
         }
-        assert!(render("{range .items[*]}", &root).is_err());
+        for unbalanced in ["{range .items[*]}", "{end}", "{.a"] {
+            assert!(Template::parse(unbalanced).is_err(), "{unbalanced}");
+        }
     }
 
     proptest! {

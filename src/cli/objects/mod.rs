@@ -4,8 +4,11 @@ mod apply;
 mod columns;
 mod container;
 mod describe;
+mod events;
+mod exec;
 mod get;
 mod json_path;
+mod logs;
 mod node;
 mod select;
 mod wait;
@@ -26,9 +29,9 @@ pub enum Command {
     /// Show an object's state, volumes and events
     Describe(describe::Args),
     /// Print a container's output
-    Logs(container::LogsArgs),
+    Logs(logs::Args),
     /// Run a command in a container
-    Exec(container::ExecArgs),
+    Exec(exec::Args),
     /// Wait until objects meet a condition
     Wait(wait::Args),
     /// Delete objects, and wait until they are gone
@@ -44,8 +47,8 @@ pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
         Command::Apply(args) => apply::apply(client, args),
         Command::Get(args) => get::run(client, args),
         Command::Describe(args) => describe::run(client, args),
-        Command::Logs(args) => container::logs(client, args),
-        Command::Exec(args) => container::exec(client, args),
+        Command::Logs(args) => logs::run(client, args),
+        Command::Exec(args) => exec::run(client, args),
         Command::Wait(args) => wait::run(client, args),
         Command::Delete(args) => apply::delete(client, args),
         Command::Node(command) => node::run(client, command),

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
+use super::columns;
 use super::get::Item;
 use crate::cli::output;
 use crate::linux::path;
@@ -132,14 +133,6 @@ fn item(node: KindNode, wide: bool) -> Item {
             "EXTRA MOUNTS",
             node.extra_mounts.iter().map(mount).collect::<Vec<_>>().join(" "),
         ));
-        row.push((
-            "LABELS",
-            node.labels
-                .iter()
-                .map(|(key, value)| format!("{key}={value}"))
-                .collect::<Vec<_>>()
-                .join(","),
-        ));
     }
     let json = json!({
         "apiVersion": "v1",
@@ -147,5 +140,6 @@ fn item(node: KindNode, wide: bool) -> Item {
         "metadata": {"name": node.name, "labels": node.labels},
         "status": {"conditions": [{"type": "Ready", "status": "True"}]},
     });
+    row.extend(wide.then(|| columns::labels(&json)));
     Item { name: format!("node/{}", node.name), json, row }
 }

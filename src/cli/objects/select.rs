@@ -55,6 +55,11 @@ pub struct Selection {
 }
 
 impl Args {
+    /// `None` for all.
+    pub fn namespace(&self) -> Option<&str> {
+        (!self.all_namespaces).then(|| self.namespace.as_deref().unwrap_or("default"))
+    }
+
     pub fn parse(&self) -> Result<Selection> {
         let namespace = self.namespace.as_deref().unwrap_or("default");
         let (mut kinds, mut named) = (Vec::new(), Vec::new());
@@ -87,12 +92,7 @@ impl Args {
             }
         }
         let labels = self.selector.as_deref().map(label_selector).transpose()?;
-        Ok(Selection {
-            kinds,
-            named,
-            namespace: (!self.all_namespaces).then(|| namespace.to_owned()),
-            labels,
-        })
+        Ok(Selection { kinds, named, namespace: self.namespace().map(String::from), labels })
     }
 }
 
@@ -174,7 +174,7 @@ pub fn qualified(key: &Key) -> String {
     format!("{}{group}/{}", key.kind.name().to_lowercase(), key.name)
 }
 
-fn label_selector(text: &str) -> Result<LabelSelector> {
+pub fn label_selector(text: &str) -> Result<LabelSelector> {
     let mut depth = 0;
     let terms = text.split(|character| {
         depth += i32::from(character == '(') - i32::from(character == ')');

@@ -3,6 +3,7 @@
 mod claim;
 mod holds;
 mod job;
+mod rollout;
 mod schedule;
 mod template;
 mod workload;
@@ -34,14 +35,15 @@ pub enum Applied {
 }
 
 impl Engine {
-    /// Refuses what [`Engine::apply`] would.
-    pub fn check_apply(&self, object: &Object) -> Result<()> {
+    /// Answers as [`Engine::apply`] would, and changes nothing.
+    pub fn check_apply(&self, object: &Object) -> Result<Applied> {
         let key = object.key();
-        let Some(present) = self.store.object(&key) else { return Ok(()) };
+        let Some(present) = self.store.object(&key) else { return Ok(Applied::Created) };
         if present.metadata().deletion_timestamp.is_some() {
             bail!("{key} is being deleted; apply it again when it is gone");
         }
-        manifest::check_update(&self.store.applied(&key).unwrap_or(present.clone()), object)?;
+        let last = self.store.applied(&key);
+        manifest::check_update(last.as_ref().unwrap_or(&present), object)?;
         if let (Object::PersistentVolumeClaim(old), Object::PersistentVolumeClaim(new)) =
             (&present, object)
         {
@@ -51,22 +53,20 @@ impl Engine {
                  size, or copy its files to a new claim"
             );
         }
-        Ok(())
+        Ok(if last.as_ref() == Some(object) { Applied::Unchanged } else { Applied::Configured })
     }
 
     pub fn apply(&self, applied: Object) -> Result<Applied> {
-        self.check_apply(&applied)?;
-        let (key, mut object) = (applied.key(), applied.clone());
-        let present = self.store.object(&key);
-        if self.store.applied(&key).as_ref() == Some(&applied) {
-            return Ok(Applied::Unchanged);
+        let result = self.check_apply(&applied)?;
+        if result != Applied::Unchanged {
+            let mut object = applied.clone();
+            object.metadata_mut().generation = Some(1);
+            if let Some(present) = self.store.object(&applied.key()) {
+                carry_over(&present, &mut object);
+            }
+            self.store.put(object, Some(applied))?;
         }
-        object.metadata_mut().generation = Some(1);
-        if let Some(present) = &present {
-            carry_over(present, &mut object);
-        }
-        self.store.put(object, Some(applied))?;
-        Ok(if present.is_some() { Applied::Configured } else { Applied::Created })
+        Ok(result)
     }
 
     /// Marks an object that has something to wind up, and removes any other at once. `grace`

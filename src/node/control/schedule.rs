@@ -80,6 +80,23 @@ fn ports_of(pod: &Pod) -> Vec<Held> {
     mapped.collect()
 }
 
+/// Whether a second such pod would wait for this one to go, as it needs the same port or claim.
+pub fn excludes_its_like(engine: &Engine, pod: &Pod) -> bool {
+    let spec = spec_of(pod);
+    let is_on_host = spec.host_network == Some(true) || engine.network.is_hosts();
+    let mut ports = containers(spec).flat_map(|container| container.ports.iter().flatten());
+    let is_for_one_pod = |key: &Key| {
+        let claim = engine.store.get::<PersistentVolumeClaim>(&key.namespace, &key.name);
+        claim.is_some_and(|claim| access_modes(&claim) == ["ReadWriteOncePod"])
+    };
+    ports.any(|port| is_on_host || port.host_port > Some(0))
+        || claims_of(pod).iter().any(is_for_one_pod)
+}
+
+fn access_modes(claim: &PersistentVolumeClaim) -> &[String] {
+    claim.spec.as_ref().and_then(|spec| spec.access_modes.as_deref()).unwrap_or_default()
+}
+
 fn create_ephemeral_claims(engine: &Engine, pod: &Arc<Pod>) -> Result<()> {
     for volume in spec_of(pod).volumes.iter().flatten() {
         let template =
@@ -171,8 +188,7 @@ fn ensure_free(
             .because(format!("{what}, and {} is using it", holder.pod)))
     };
     for claim in claims {
-        let modes =
-            claim.spec.as_ref().and_then(|spec| spec.access_modes.clone()).unwrap_or_default();
+        let modes = access_modes(claim);
         let is_csi = claim::volume_of(&engine.store, claim)
             .and_then(|volume| volume.spec.clone()?.csi)
             .is_some();

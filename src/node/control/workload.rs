@@ -1,4 +1,4 @@
-//! DaemonSets, Deployments and StatefulSets. Each is a list of slots, with one pod in each.
+//! DaemonSets, Deployments and StatefulSets: their pods, claims and status.
 
 use std::sync::Arc;
 
@@ -12,6 +12,8 @@ use k8s_openapi::api::core::v1::{
 };
 use sha2::{Digest, Sha256};
 
+use super::rollout::{Margins, Plan, Present, Update, Wanted, plan};
+use super::schedule::excludes_its_like;
 use super::template::{self, label, set_label};
 use super::{has_finished, is_deleting, is_ready, phase};
 use crate::manifest::{Object, Resource};
@@ -19,83 +21,6 @@ use crate::node::engine::Engine;
 use crate::volume::spec_of;
 
 const INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Update {
-    OneByOne,
-    AllAtOnce,
-    OnDelete,
-}
-
-/// What a workload wants, in terms that the three kinds share.
-struct Wanted {
-    /// A node's name, an ordinal, or for a Deployment, whose pods are all alike, nothing.
-    slots: Vec<String>,
-    /// Whether a slot is filled only once those before it are ready.
-    ordered: bool,
-    update: Update,
-    /// The first slots, which keep their pods through an update.
-    partition: usize,
-}
-
-#[derive(Clone, Debug)]
-struct Present {
-    slot: String,
-    current: bool,
-    ready: bool,
-    finished: bool,
-    deleting: bool,
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-struct Plan {
-    /// Indices of pods.
-    delete: Vec<usize>,
-    create: Vec<String>,
-}
-
-fn plan(wanted: &Wanted, pods: &[Present]) -> Plan {
-    let mut plan = Plan::default();
-    let mut surplus: Vec<usize> = (0..pods.len()).collect();
-    surplus.sort_by_key(|&index| (pods[index].deleting, !pods[index].current, !pods[index].ready));
-    let mut outdated = Vec::new();
-    // Whether every slot so far holds a ready pod, and whether every replacement is ready.
-    let (mut all_ready, mut settled) = (true, !pods.iter().any(|pod| pod.deleting));
-    for (position, slot) in wanted.slots.iter().enumerate() {
-        let Some(index) = surplus.iter().position(|&index| pods[index].slot == *slot) else {
-            if all_ready || !wanted.ordered {
-                plan.create.push(slot.clone());
-            }
-            (all_ready, settled) = (false, false);
-            continue;
-        };
-        let index = surplus.remove(index);
-        let pod = &pods[index];
-        all_ready &= pod.ready && !pod.deleting;
-        settled &= pod.ready || !pod.current;
-        if pod.finished {
-            plan.delete.push(index);
-        } else if !pod.current && wanted.update != Update::OnDelete && position >= wanted.partition
-        {
-            outdated.push(index);
-        }
-    }
-    if wanted.update == Update::AllAtOnce {
-        plan.delete.extend(outdated);
-        if pods.iter().any(|pod| !pod.current) {
-            plan.create.clear();
-        }
-    } else {
-        // A pod that is not ready serves nobody, so it need not wait its turn.
-        let (serving, idle): (Vec<_>, Vec<_>) =
-            outdated.into_iter().partition(|&index| pods[index].ready);
-        plan.delete.extend(serving.last().filter(|_| settled && idle.is_empty()));
-        plan.delete.extend(idle);
-    }
-    plan.delete.extend(surplus);
-    plan.delete.retain(|&index| !pods[index].deleting);
-    plan
-}
 
 pub fn reconcile(engine: &Engine, object: &Object, pods: &[Arc<Pod>]) -> Result<()> {
     let Some((template, wanted)) = wanted(engine, object) else { return Ok(()) };
@@ -188,11 +113,17 @@ fn wanted<'a>(engine: &Engine, object: &'a Object) -> Option<(&'a PodTemplateSpe
         }
         Object::Deployment(deployment) => {
             let spec = deployment.spec.as_ref()?;
-            let slots = (0..spec.replicas.unwrap_or(1)).map(|_| String::new()).collect();
-            let strategy = spec.strategy.as_ref().and_then(|each| each.type_.as_ref());
-            let update =
-                if spec.paused == Some(true) { Update::OnDelete } else { update(strategy) };
-            Some((&spec.template, unordered(slots, update)))
+            let replicas = spec.replicas.unwrap_or(1) as usize;
+            let strategy = spec.strategy.as_ref()?;
+            let sample = template::pod(object, &spec.template, String::new());
+            let update = match &strategy.rolling_update {
+                _ if spec.paused == Some(true) => Update::OnDelete,
+                Some(rolling) if !excludes_its_like(engine, &sample) => {
+                    Update::Overlapping(Margins::of(rolling, replicas))
+                }
+                _ => update(strategy.type_.as_ref()),
+            };
+            Some((&spec.template, unordered(vec![String::new(); replicas], update)))
         }
         Object::StatefulSet(set) => {
             let spec = set.spec.as_ref()?;
@@ -302,85 +233,4 @@ fn publish_status(engine: &Engine, object: &Object, wanted: i32, pods: &[Present
             ..Default::default()
         });
     });
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn any_pod() -> impl Strategy<Value = Present> {
-        (0..5u8, any::<[bool; 4]>()).prop_map(|(slot, [current, ready, finished, deleting])| {
-            Present {
-                slot: slot.to_string(),
-                current,
-                ready: ready && !finished,
-                finished,
-                deleting,
-            }
-        })
-    }
-
-    /// Carries out a plan. Pods that were going are gone, and those that were starting are ready.
-    fn step(wanted: &Wanted, pods: &mut Vec<Present>) -> Plan {
-        let plan = plan(wanted, pods);
-        let was_going: Vec<bool> = pods.iter().map(|pod| pod.deleting).collect();
-        plan.delete.iter().for_each(|&index| pods[index].deleting = true);
-        let mut was_going = was_going.into_iter();
-        pods.retain(|_| was_going.next() == Some(false));
-        pods.iter_mut().for_each(|pod| pod.ready = !pod.finished);
-        let new = |slot: &String| Present {
-            slot: slot.clone(),
-            current: true,
-            ready: false,
-            finished: false,
-            deleting: false,
-        };
-        pods.extend(plan.create.iter().map(new));
-        plan
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn any_start_ends_with_one_current_pod_in_each_slot(
-            mut pods in prop::collection::vec(any_pod(), 0..7),
-            (count, ordered, at_once) in (0..4u8, any::<bool>(), any::<bool>()),
-        ) {
-            let update = if at_once { Update::AllAtOnce } else { Update::OneByOne };
-            let slots: Vec<String> = (0..count).map(|slot| slot.to_string()).collect();
-            let wanted = Wanted { slots: slots.clone(), ordered, update, partition: 0 };
-            (0..40).for_each(|_| drop(step(&wanted, &mut pods)));
-            prop_assert_eq!(step(&wanted, &mut pods), Plan::default());
-            prop_assert!(pods.iter().all(|pod| pod.current && pod.ready && !pod.deleting));
-            let mut filled: Vec<String> = pods.into_iter().map(|pod| pod.slot).collect();
-            filled.sort();
-            prop_assert_eq!(filled, slots);
-        }
-    }
-
-    #[test]
-    fn a_rolling_update_takes_one_pod_away_at_a_time() {
-        let old = Present {
-            slot: String::new(),
-            current: false,
-            ready: true,
-            finished: false,
-            deleting: false,
-        };
-        let wanted = Wanted {
-            slots: vec![String::new(); 3],
-            ordered: false,
-            update: Update::OneByOne,
-            partition: 0,
-        };
-        let mut pods = vec![old; 3];
-        for _ in 0..20 {
-            step(&wanted, &mut pods);
-            assert!(pods.iter().filter(|pod| pod.ready && !pod.deleting).count() >= 2);
-        }
-        assert!(pods.iter().all(|pod| pod.current));
-    }
 }

@@ -15,7 +15,7 @@ use crate::node::control::has_finished;
 use crate::node::sidecar;
 use crate::node::waits::{Step, Wait};
 use crate::store;
-use crate::volume::spec_of;
+use crate::volume::{containers, spec_of};
 
 /// Why a pod was ended, when its containers did not end it.
 #[derive(Clone, Debug)]
@@ -158,7 +158,7 @@ impl Worker {
         let statuses = |main: bool| {
             let chosen = state.containers.iter().filter(|each| (each.role == Role::Main) == main);
             let all: Vec<_> =
-                chosen.map(|each| with_wait(&each.status, waits, initialized)).collect();
+                chosen.map(|each| with_wait(pod, &each.status, waits, initialized)).collect();
             Some(all).filter(|all| !all.is_empty())
         };
         let has_run = |each: &Tracked| each.status.state.is_some() || each.concluded.is_some();
@@ -208,12 +208,18 @@ impl Worker {
 
 /// Gives a container that is neither running nor ended the reason why not.
 fn with_wait(
+    pod: &Pod,
     status: &ContainerStatus,
     waits: &[(Step, Wait)],
     initialized: bool,
 ) -> ContainerStatus {
     let own = waits.iter().find(|(step, _)| step.container() == Some(&status.name));
+    let never_pulls = || {
+        let spec = containers(spec_of(pod)).find(|container| container.name == status.name);
+        spec.is_some_and(|spec| spec.image_pull_policy.as_deref() == Some("Never"))
+    };
     let reason = match own {
+        Some((Step::Image(_), wait)) if wait.failed && never_pulls() => "ErrImageNeverPull",
         Some((step, wait)) if wait.failed => step.reason(),
         _ if initialized => "ContainerCreating",
         _ => "PodInitializing",
