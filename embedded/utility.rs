@@ -21,6 +21,8 @@ pub struct Utility {
     tail: Vec<u8>,
     /// A pidfd for each process that has the FUSE descriptor.
     servers: Vec<OwnedFd>,
+    /// The pod's count when this run started.
+    memory_kills: u64,
     is_doomed: bool,
     is_terminating: bool,
 }
@@ -36,6 +38,7 @@ impl Utility {
         let mut command = Command::new(program);
         command.args(arguments).envs(environment);
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let memory_kills = memory_kills();
         let main = sys::unblocking_signals(&mut command).spawn()?.id();
         let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
         let (is_doomed, is_terminating) = (false, false);
@@ -46,6 +49,7 @@ impl Utility {
             output,
             tail,
             servers,
+            memory_kills,
             is_doomed,
             is_terminating,
         })
@@ -76,7 +80,11 @@ impl Utility {
     }
 
     pub fn last_output(&self) -> String {
-        String::from_utf8_lossy(&self.tail).into_owned()
+        let output = String::from_utf8_lossy(&self.tail);
+        if memory_kills() > self.memory_kills {
+            return format!("it ran out of memory; raise the Mounter's limits.memory\n{output}");
+        }
+        output.into_owned()
     }
 
     /// Ties the utility's life to the processes that serve the mount, since a script around them
@@ -129,6 +137,14 @@ impl Utility {
         }
         None
     }
+}
+
+/// How many processes of this container the kernel has killed for memory, under cgroup v2 or v1.
+fn memory_kills() -> u64 {
+    let read = |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(name));
+    let counters = read("memory.events").or_else(|_| read("memory/memory.oom_control"));
+    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
+    counters.ok().and_then(|text| text.lines().find_map(count)).unwrap_or(0)
 }
 
 fn processes() -> impl Iterator<Item = u32> {

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
 use crate::sandbox::{MOUNTLET, Sandbox, eventually, mountlet, mountlet_with_input, sh};
+use crate::serve::ctl;
 
 struct Serve(Child);
 
@@ -152,6 +153,7 @@ fn a_utility_that_is_killed_for_memory_heals() {
         fs::write(format!("{SHARES}/docs/eat"), "").unwrap();
         utility.wait_for_end();
         pod.assert_whole();
+        assert!(ctl("get events").contains("it ran out of memory"));
         serve.finish();
     });
 }
