@@ -1,5 +1,5 @@
 # Mounts every glusterfs and nfs volume of its node, so that the host needs no mount utility.
-# docs/mount-pods.md has the image's recipe.
+# mount-pod/Containerfile is the image's recipe.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

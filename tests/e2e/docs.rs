@@ -12,15 +12,15 @@ use crate::mounter_fixtures::BINDFS;
 use crate::pods::{Host, with_busybox};
 use crate::sandbox::{MOUNTLET, Sandbox, eventually, project, sh};
 
-/// Makes a test of each page. Beside busybox, it gets images that hold the programs given.
+/// Makes a test of each page. Beside busybox, it gets the images that follow its name.
 macro_rules! pages {
-    ($($test:ident: $page:literal $(, $image:expr => $program:literal)*;)*) => {
+    ($($test:ident: $page:literal $(, $load:ident $arguments:tt)*;)*) => {
         const FOLLOWED: &[&str] = &[$($page),*];
         $(#[test]
         fn $test() {
             with_busybox(|sandbox| {
                 sandbox.load_image("busybox:1.37", &[]);
-                $(sandbox.load_image($image, &[$program]);)*
+                $(sandbox.$load $arguments;)*
                 follow(sandbox, $page);
             });
         })*
@@ -28,17 +28,18 @@ macro_rules! pages {
 }
 
 pages! {
-    readme: "README.md", BINDFS => "bindfs";
+    readme: "README.md", load_image(BINDFS, &["bindfs"]);
     csi: "docs/csi.md";
     images: "docs/images.md";
+    install: "docs/install.md";
     kind: "docs/kind.md";
     manifests: "docs/manifests.md";
     mount_pods: "docs/mount-pods.md";
-    mounters: "docs/mounters.md", BINDFS => "bindfs";
+    mounters: "docs/mounters.md", load_image(BINDFS, &["bindfs"]);
     propagation: "docs/propagation.md";
     running: "docs/running.md";
     serve: "docs/serve.md";
-    shipped_mounters: "mounters/README.md", "localhost/mountlet-squashfs:1" => "squashfuse";
+    shipped_mounters: "mounters/README.md", load_recipe("squashfs");
 }
 
 struct Page {
@@ -123,6 +124,7 @@ impl Shell {
         let programs = Path::new(MOUNTLET).parent().unwrap().display();
         let mut bash = Command::new("bash");
         bash.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap()));
+        bash.env("HOME", std::env::current_dir().unwrap());
         bash.args(["-o", "pipefail"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         bash.stderr(File::create("screen").unwrap());
         Self { bash: bash.spawn().unwrap(), screen: File::open("screen").unwrap() }
@@ -171,7 +173,7 @@ fn no_example_is_overlooked() {
         for (language, _) in Page::read(&path).blocks {
             match language.as_str() {
                 "console" | "yaml" => assert!(is_followed, "add {path:?} to `pages!`"),
-                "sh" | "text" | "dockerfile" => {}
+                "sh" | "text" => {}
                 other => panic!("{path:?} has a block of the unknown kind {other:?}"),
             }
         }

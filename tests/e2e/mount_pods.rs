@@ -24,11 +24,7 @@ pub fn template() -> String {
 /// Serves the volume `v` from the folder `brick`, and loads an image with the client.
 fn with_gluster(body: impl FnOnce(&Sandbox)) {
     with_busybox(|sandbox| {
-        let libraries = sh("ls -d /usr/lib/*/glusterfs/[0-9]*");
-        let kept = libraries.lines().chain(["/sbin/mount.glusterfs", "/usr/sbin/glusterfs"]);
-        let kept = kept.flat_map(|path| ["--keep", path]);
-        let contents: Vec<_> = ["tini", "mount", "umount"].into_iter().chain(kept).collect();
-        sandbox.load_image(IMAGE, &contents);
+        sandbox.load_recipe("mount-pod");
         sh(&format!(
             "mount -t tmpfs state /var/lib/glusterd; mount -t tmpfs logs /var/log/glusterfs
             ip link add storage type bridge; ip addr add {SERVER}/24 dev storage
@@ -169,9 +165,10 @@ fn a_mount_pod_that_serves_is_deleted_only_by_force() {
 
         ctl("delete pod one");
         eventually("its client has been reaped", || {
-            !exec(&mount_pod, "ps -o stat,args")
-                .lines()
-                .any(|line| line.starts_with('Z') || line.contains("one-glusterfs.log"))
+            let all = exec(&mount_pod, "cat /proc/[0-9]*/status /proc/[0-9]*/cmdline || true");
+            all.contains("two-glusterfs.log")
+                && !all.contains("one-glusterfs.log")
+                && !all.contains("(zombie)")
         });
 
         // The record of who serves whom outlives the node.

@@ -74,6 +74,16 @@ impl Sandbox {
         Output::of(make.arg(name).arg(&archive).args(more)).success();
         mountlet(&["image", "load", archive.to_str().unwrap()]).success();
     }
+
+    /// Loads what `build-recipes` made of the recipe in the folder `name`.
+    pub fn load_recipe(&self, name: &str) {
+        mountlet(&["image", "load", &format!("{}/recipes/{name}.tar", peers())]).success();
+    }
+}
+
+/// Where `install-peers` and `build-recipes` put things.
+pub fn peers() -> String {
+    sh("printf %s \"${PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/mountlet-peers}\"")
 }
 
 pub fn mountlet(arguments: &[&str]) -> Output {

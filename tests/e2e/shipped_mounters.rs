@@ -1,7 +1,7 @@
 //! The Mounters in `mounters/`, each with its real program and a real store.
 //!
 //! The manifests are used as they are, and the examples with their placeholders filled in. The
-//! images are packed from this machine's copies of the programs.
+//! images are built from their recipes.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::mounter_fixtures::{IDLE, Process, own_mounts, pod};
 use crate::pods::{merged, run, with_busybox};
-use crate::sandbox::{Output, Sandbox, eventually, project, sh};
+use crate::sandbox::{Output, Sandbox, eventually, peers, project, sh};
 use crate::serve::{apply, ctl, ready, serve};
 
 const SECRET_KEY: &str = "not-for-argv";
@@ -30,14 +30,13 @@ struct Shipped {
 }
 
 impl Shipped {
-    /// The first of `programs` is the utility.
     fn load(
         sandbox: &Sandbox,
         name: &'static str,
-        programs: &[&'static str],
+        program: &'static str,
         placeholders: &[(&str, &str)],
     ) -> Self {
-        sandbox.load_image(&format!("localhost/mountlet-{name}:1"), programs);
+        sandbox.load_recipe(name);
         sandbox.load_image("docker.io/library/busybox:1.37", &[]);
         let read = |file| fs::read_to_string(project(&format!("mounters/{name}/{file}"))).unwrap();
         let fill = |text: String, (from, to): &(&str, &str)| text.replace(from, to);
@@ -47,7 +46,7 @@ impl Shipped {
             Value::from(if index == 0 { text.to_owned() } else { format!("api{text}") })
         }));
         let example = objects.pop().unwrap().as_str().unwrap().to_owned();
-        Self { name, program: programs[0], objects, example }
+        Self { name, program, objects, example }
     }
 
     fn run(&self, pod: Value) -> Output {
@@ -134,12 +133,11 @@ fn start_s3(sandbox: &Sandbox) {
     let keys = json!({"accessKey": "ACCESS-KEY", "secretKey": SECRET_KEY});
     let identity = json!({"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]});
     sandbox.write("/run/s3/s3.json", json!({"identities": [identity]}).to_string());
-    let peers = sh("echo ${PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/mountlet-peers}");
     let options = "server -dir=. -ip=127.0.0.1 -master.telemetry=false -volume.minFreeSpace=0 \
         -master.volumeSizeLimitMB=16 -volume.max=32 -s3 -s3.config=s3.json";
     // Its parts talk through sockets in /tmp, where those of another test's server would be.
     let weed =
-        format!("mount -t tmpfs tmp /tmp; cd /run/s3; exec {}/s3/bin/weed {options}", peers.trim());
+        format!("mount -t tmpfs tmp /tmp; cd /run/s3; exec {}/s3/bin/weed {options}", peers());
     start_server(Command::new("unshare").args(["--mount", "sh", "-ec", &weed]), 8333);
     make_docs();
     eventually("the store takes files", || {
@@ -167,7 +165,7 @@ fn squashfs() {
         make_docs();
         sh("cd /srv/share/docs; echo secret >private; chmod 600 private
             mkdir /srv/mountlet/squashfs; mksquashfs . /srv/mountlet/squashfs/docs.sqfs");
-        let shipped = Shipped::load(sandbox, "squashfs", &["squashfuse"], &[]);
+        let shipped = Shipped::load(sandbox, "squashfs", "squashfuse", &[]);
         let docs = json!({"image": "docs.sqfs"});
         shipped.run_example().success().prints("greeting\nprivate\nunread\n");
         shipped
@@ -191,7 +189,7 @@ fn ext4() {
             chown 65534 {IMAGE}"
         ));
         let stored = |name: &str| sh(&format!("debugfs -c -R 'cat {name}' {IMAGE}"));
-        let shipped = Shipped::load(sandbox, "ext4", &["fuse2fs", "e2fsck", "flock"], &[]);
+        let shipped = Shipped::load(sandbox, "ext4", "fuse2fs", &[]);
         let (data, reader) =
             (json!({"image": "data.img"}), json!({"image": "data.img", "access": "ro"}));
         shipped.run_example().success().prints("greeting\nlost+found\nunread\n");
@@ -246,7 +244,7 @@ fn sshfs() {
             ("HOST-KEY", host_key.trim()),
             ("PRIVATE-KEY", &user_key),
         ];
-        let mut shipped = Shipped::load(sandbox, "sshfs", &["sshfs", "ssh"], &placeholders);
+        let mut shipped = Shipped::load(sandbox, "sshfs", "sshfs", &placeholders);
         let docs = json!({"user": "files", "path": "docs"});
         shipped.run_example().success().prints("greeting\nunread\n");
         shipped.run_script(json!({"user": "files"}), "echo written >/data/docs/new").success();
@@ -276,7 +274,7 @@ fn sshfs() {
 fn rclone() {
     with_busybox(|sandbox| {
         start_s3(sandbox);
-        let shipped = Shipped::load(sandbox, "rclone", &["rclone"], &S3_PLACEHOLDERS);
+        let shipped = Shipped::load(sandbox, "rclone", "rclone", &S3_PLACEHOLDERS);
         let docs = json!({"path": "docs"});
         shipped.run_example().success().prints("greeting\nunread\n");
         shipped.run_script(json!({}), "echo written >/data/docs/new").success();
@@ -298,7 +296,7 @@ fn rclone() {
 fn s3() {
     with_busybox(|sandbox| {
         start_s3(sandbox);
-        let mut shipped = Shipped::load(sandbox, "s3", &["s3fs"], &S3_PLACEHOLDERS);
+        let mut shipped = Shipped::load(sandbox, "s3", "s3fs", &S3_PLACEHOLDERS);
         let docs = json!({"bucket": "example-bucket", "path": "docs"});
         shipped.run_example().success().prints("greeting\nunread\n");
         let script = "cd /data/docs; cat greeting >new; echo again >>new";
