@@ -49,10 +49,7 @@ pub fn run(Args { kubelet_dir, node_name, pod_uid, listen, command }: Args) -> R
     match command {
         Some(Command::Manifests { image }) => {
             let manifests = cluster::manifests(&image, &kubelet_dir)?;
-            match io::stdout().write_all(manifests.as_bytes()) {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-                written => written?,
-            }
+            super::output::forgive_closed(io::stdout().write_all(manifests.as_bytes()))?;
         }
         None => {
             let node_name = node_name.context(

@@ -22,12 +22,16 @@ impl Format {
     }
 }
 
-/// A reader that has gone, such as `head`, is no error.
 pub fn print(write: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
+    forgive_closed(write(&mut out).and_then(|()| out.flush())).context("cannot write the result")
+}
+
+/// A reader that has gone, such as `head`, is no error.
+pub fn forgive_closed(written: io::Result<()>) -> io::Result<()> {
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write the result"),
+        other => other,
     }
 }
 

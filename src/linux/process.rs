@@ -72,8 +72,9 @@ impl Process {
     pub fn uses(self, device: (u32, u32), is_mount: impl Fn(u64) -> bool) -> Vec<Use> {
         let own = [("has its root at", "root"), ("works in", "cwd"), ("runs", "exe")];
         let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
+        let open: Vec<PathBuf> = open.map(|entry| entry.path()).collect();
         let links = own.into_iter().map(|(how, name)| (how, self.file(name)));
-        let links = links.chain(open.map(|entry| ("has open", entry.path())));
+        let links = links.chain(open.iter().map(|link| ("has open", link.clone())));
         let lies_there = |link: &Path| {
             // With no field asked for, even a FUSE mount that is closed to root answers.
             let status =
@@ -82,16 +83,13 @@ impl Process {
                 (it.stx_dev_major, it.stx_dev_minor) == device || is_mount(it.stx_mnt_id)
             })
         };
-        let mut uses: Vec<_> = links
-            .filter(|(_, link)| lies_there(link))
-            .filter_map(|(how, link)| Some(Use { how, path: link.read_link().ok()? }))
-            .collect();
-        for file in self.socket_files() {
-            let link = fd_path(&file);
-            if let Some(path) = link.read_link().ok().filter(|_| lies_there(&link)) {
-                uses.push(Use { how: "has a socket at", path });
-            }
-        }
+        let as_use = |how, link: &Path| {
+            lies_there(link).then_some(())?;
+            Some(Use { how, path: link.read_link().ok()? })
+        };
+        let mut uses: Vec<_> = links.filter_map(|(how, link)| as_use(how, &link)).collect();
+        let sockets = self.socket_files(&open);
+        uses.extend(sockets.filter_map(|file| as_use("has a socket at", &fd_path(&file))));
         uses.dedup();
         for path in self.mapped_files(device) {
             if !uses.iter().any(|known| known.path == path) {
@@ -101,13 +99,12 @@ impl Process {
         uses
     }
 
-    /// The files that its Unix sockets are bound to. Before Linux 5.6, or without root, none.
-    fn socket_files(self) -> impl Iterator<Item = OwnedFd> {
+    /// The files that the Unix sockets among `open` are bound to. Needs root and Linux 5.6.
+    fn socket_files(self, open: &[PathBuf]) -> impl Iterator<Item = OwnedFd> {
         let pidfd = Pid::from_raw(self.0).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
         // Taking a copy of a network socket would move it into this process's traffic class.
-        open.filter(|entry| is_unix_socket(&entry.path())).filter_map(move |entry| {
-            let number = entry.file_name().to_str()?.parse().ok()?;
+        open.iter().filter(|link| is_unix_socket(link)).filter_map(move |link| {
+            let number = link.file_name()?.to_str()?.parse().ok()?;
             let socket = pidfd_getfd(pidfd.as_ref()?, number, PidfdGetfdFlags::empty()).ok()?;
             socket::bound_file(socket.as_fd()).ok()
         })

@@ -161,8 +161,9 @@ fn list(engine: &Engine, kinds: &[Kind]) -> Vec<Object> {
 
 fn describe(engine: &Engine, key: &Key) -> Details {
     let waits = engine.waits.of(key);
-    let pod = engine.store.object(key).and_then(|object| Pod::from_object(&object).cloned());
-    let worker = pod.as_ref().and_then(|pod| engine.worker(pod.uid()));
+    let object = engine.store.object(key);
+    let pod = object.as_ref().and_then(Pod::from_object);
+    let worker = pod.and_then(|pod| engine.worker(pod.uid()));
     let state = |name: &String| {
         let wait = waits.iter().find(|(step, _)| *step == Step::Volume(name.clone()));
         match (wait, worker.as_ref().and_then(|worker| worker.volume(name))) {
@@ -176,8 +177,7 @@ fn describe(engine: &Engine, key: &Key) -> Details {
     };
     let volumes = pod.iter().flat_map(|pod| spec_of(pod).volumes.iter().flatten());
     let volumes = volumes.map(|volume| (volume.name.clone(), state(&volume.name))).collect();
-    let is_leaving =
-        engine.store.object(key).is_some_and(|it| it.metadata().deletion_timestamp.is_some());
+    let is_leaving = object.as_ref().is_some_and(|it| it.metadata().deletion_timestamp.is_some());
     let users = engine.holds.holders(&Held::Claim(key.clone())).into_iter().filter(|_| is_leaving);
     let users = users.map(|holder| format!("{} is still using it", holder.pod));
     Details {

@@ -6,11 +6,15 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{self as api, PersistentVolume, PersistentVolumeClaim, Pod};
 
 use super::{Volume, Volumes, containers, csi, host_path, local, network};
-use crate::manifest::Resource;
+use crate::manifest::{Quantity, Resource};
 
 pub fn claim_name(pod: &Pod, volume: &api::Volume) -> Option<String> {
     let generic = || volume.ephemeral.as_ref().map(|_| format!("{}-{}", pod.name(), volume.name));
     volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone()).or_else(generic)
+}
+
+pub fn requested_size(claim: &PersistentVolumeClaim) -> Option<Quantity> {
+    claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage").map(Quantity::of)
 }
 
 pub fn bound_volume(pod: &Volumes, volume: &api::Volume) -> Result<Arc<PersistentVolume>> {

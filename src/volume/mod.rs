@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
 pub use bind::{Planned, arrange, check_propagation};
-pub use claim::claim_name;
+pub use claim::{claim_name, requested_size};
 pub use files::{KUBELET_DIR, NodeFiles};
 
 use crate::image::{self, Image, PullPolicy};

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::container;
-use crate::cli::input;
+use crate::cli::{input, output};
 use crate::container::log::{Location, Log, Record};
 use crate::manifest::Resource;
 use crate::node::api::{Client, ContainerAccess, Request};
@@ -89,10 +89,7 @@ pub fn run(client: &Client, mut args: Args) -> Result<()> {
     } else {
         sources.iter().try_for_each(|source| copy(source, args))
     };
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot copy the log"),
-    }
+    output::forgive_closed(result).context("cannot copy the log")
 }
 
 /// Among several containers, one that has no log is only warned of.

@@ -149,8 +149,8 @@ impl Healing {
         self.live.path.parent().unwrap_or(&self.live.path)
     }
 
-    fn dead_anchor(&self, mount: &Mount) -> Option<&Anchor> {
-        self.dead.iter().map(Arc::as_ref).find(|anchor| anchor.device == mount.device)
+    fn dead_anchor(&self, mount: &Mount) -> Option<&Arc<Anchor>> {
+        self.dead.iter().find(|anchor| anchor.device == mount.device)
     }
 
     fn is_dead(&self, mount: &Mount) -> bool {
@@ -165,7 +165,7 @@ impl Healing {
 
     /// For a dead mount of this volume or of a sibling, whose new utility it waits for.
     fn succession(&self, mount: &Mount) -> Option<Succession> {
-        if let Some(dead) = self.dead.iter().find(|anchor| anchor.device == mount.device) {
+        if let Some(dead) = self.dead_anchor(mount) {
             return Some(Succession { dead: dead.clone(), live: Some(self.live.clone()) });
         }
         let deadline = Instant::now() + SIBLING_WAIT;

@@ -20,7 +20,7 @@ use crate::pending::Awaited;
 use crate::report;
 use crate::store::Store;
 use crate::volume::csi::{self, PROVISIONED_BY, Provisioning};
-use crate::volume::local;
+use crate::volume::{local, requested_size};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
@@ -118,9 +118,7 @@ pub fn volume_of(store: &Store, claim: &Claim) -> Option<Arc<PersistentVolume>> 
 /// The free volumes that would do, smallest first. A claim with no class may take one with none.
 pub fn candidates(store: &Store, claim: &Claim) -> Vec<Arc<PersistentVolume>> {
     let wanted = claim.spec.clone().unwrap_or_default();
-    let requested = wanted
-        .resources
-        .and_then(|resources| Some(Quantity::of(resources.requests?.get("storage")?)));
+    let requested = requested_size(claim);
     let size = |volume: &PersistentVolume| {
         Some(Quantity::of(volume.spec.as_ref()?.capacity.as_ref()?.get("storage")?))
     };
@@ -259,9 +257,7 @@ async fn bind(engine: &Engine, claim: Arc<Claim>) -> Result<()> {
 
 pub fn outgrows(present: &Claim, applied: &Claim) -> bool {
     let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
-    let resources = applied.spec.as_ref().and_then(|spec| spec.resources.as_ref());
-    let request = resources.and_then(|it| it.requests.as_ref()?.get("storage"));
-    capacity.zip(request).is_some_and(|(has, asks)| Quantity::of(asks) > Quantity::of(has))
+    capacity.zip(requested_size(applied)).is_some_and(|(has, asks)| asks > Quantity::of(has))
 }
 
 fn reference_to(claim: &Claim) -> ObjectReference {

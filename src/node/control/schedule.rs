@@ -83,7 +83,7 @@ fn ports_of(pod: &Pod) -> Vec<Held> {
 /// Whether a second such pod would wait for this one to go, as it needs the same port or claim.
 pub fn excludes_its_like(engine: &Engine, pod: &Pod) -> bool {
     let spec = spec_of(pod);
-    let is_on_host = spec.host_network == Some(true) || engine.network.is_hosts();
+    let is_on_host = engine.network.is_hosts_for(spec);
     let mut ports = containers(spec).flat_map(|container| container.ports.iter().flatten());
     let is_for_one_pod = |key: &Key| {
         let claim = engine.store.get::<PersistentVolumeClaim>(&key.namespace, &key.name);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tokio::sync::OnceCell;
 
 use super::folder::Folder;
@@ -48,8 +48,8 @@ impl Network {
         }
     }
 
-    pub fn is_hosts(&self) -> bool {
-        self.mode == NetworkMode::Host
+    pub fn is_hosts_for(&self, pod: &PodSpec) -> bool {
+        pod.host_network == Some(true) || self.mode == NetworkMode::Host
     }
 
     /// Links the namespace at `pin` to the bridge, and returns the pod's address and the host's.

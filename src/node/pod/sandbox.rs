@@ -68,10 +68,7 @@ impl Worker {
             if host { Isolation::Host } else { Isolation::Shared(folder.join(name)) }
         };
         let namespaces = Namespaces {
-            network: shared_unless(
-                spec.host_network == Some(true) || self.engine.network.is_hosts(),
-                "net",
-            ),
+            network: shared_unless(self.engine.network.is_hosts_for(spec), "net"),
             ipc: match spec.host_ipc == Some(true) {
                 false if has_nobody_to_share_with(spec) => Isolation::Own,
                 host => shared_unless(host, "ipc"),

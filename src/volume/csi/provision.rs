@@ -11,9 +11,10 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
 use super::{Access, Controller, Drivers, PREFIX, Role, failed, secrets};
 use crate::csi::wire::{self, ControllerCapability, Map, Topology};
-use crate::manifest::{Quantity, Resource};
+use crate::manifest::Resource;
 use crate::pending::Awaited;
 use crate::store::Store;
+use crate::volume::requested_size;
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// The node whose controller made the volume.
@@ -184,8 +185,7 @@ pub async fn delete(
 }
 
 fn requested_bytes(claim: &PersistentVolumeClaim) -> i64 {
-    let size = || claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage");
-    size().map_or(0, |size| Quantity::of(size).value())
+    requested_size(claim).map_or(0, |size| size.value())
 }
 
 fn content_source(
