@@ -24,8 +24,8 @@ impl Driver {
         })
     }
 
-    /// If the driver has gone, the next `receive` says so.
     pub fn send(&self, message: &Message, fd: Option<BorrowedFd<'_>>) {
+        // The next `receive` reports it.
         let _ = socket::send(self.0.as_raw_fd(), &message.encode(), fd);
     }
 

@@ -1,4 +1,4 @@
-//! Stands in for `fusermount`: gets a FUSE descriptor from the driver, and passes it to the caller.
+//! The `fusermount` shim: it gets a FUSE descriptor from the driver, and passes it to the caller.
 //!
 //! The mount point in the arguments is ignored. The driver mounts the pod's one volume.
 

@@ -32,6 +32,7 @@ impl Log {
                 self.write(now, stream, &output[..=end]);
                 rest = &output[end + 1..];
             }
+            // On a full disk the output stays in the present file.
             let _ = self.rotate();
         }
         self.write(now, stream, rest);

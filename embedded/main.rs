@@ -1,13 +1,12 @@
 //! The small static program that mountlet carries inside its own binary.
 //!
 //! It does the jobs that outlive mountlet or run where mountlet's libraries are not. `build.rs`
-//! compiles it with `rustc` alone, so it uses no crates.
+//! compiles it with `rustc` alone, so it uses no crates. It shares only `src/protocol.rs`.
 
 mod driver;
 mod fusermount;
 mod log;
 mod monitor;
-mod protocol;
 mod socket;
 mod supervisor;
 mod sys;
@@ -16,6 +15,11 @@ mod utility;
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
+
+#[cfg(standalone)]
+use ::protocol;
+#[cfg(not(standalone))]
+use mountlet::internal::protocol;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();

@@ -80,6 +80,7 @@ impl Monitor {
         };
         let pid = fs::read_to_string(pid_file).ok().and_then(|pid| pid.trim().parse().ok());
         let Some(container) = pid.filter(|_| started) else { return self.record_failure() };
+        // The container runs in any case, and has to be watched.
         let _ = record(&mut self.status, "started", container);
         self.ring(|_| true);
 
@@ -103,8 +104,10 @@ impl Monitor {
     fn record_failure(&mut self) -> io::Result<()> {
         let mut complaint = Vec::new();
         for (_, pipe) in &mut self.streams {
+            // The pipe does not block, so this ends with an error once it is empty.
             let _ = pipe.read_to_end(&mut complaint);
         }
+        // The failure counts without its text.
         let _ = fs::write("runtime.err", complaint);
         record(&mut self.status, "failed", 0)
     }
@@ -114,6 +117,7 @@ impl Monitor {
         let streams = self.streams.iter().filter(|_| until_output).map(|(_, pipe)| pipe.as_fd());
         let own = [self.listener.as_fd(), self.signals.as_fd()];
         sys::wait_readable(own.into_iter().chain(callers).chain(streams))?;
+        // Only the wake-up matters, and there may be no signal.
         let _ = self.signals.read(&mut [0; 1024]);
         Ok(())
     }
@@ -122,7 +126,7 @@ impl Monitor {
     fn take_requests(&mut self) -> Vec<u8> {
         while let Ok((socket, _)) = self.listener.accept() {
             if socket.set_nonblocking(true).is_ok() {
-                // The caller may have read the files just before they changed.
+                // It may have read the files just before they changed. If it has gone, a read says so.
                 let _ = (&socket).write(b".");
                 self.callers.push(Caller { socket, follows_output: false });
             }
@@ -134,6 +138,7 @@ impl Monitor {
                 Ok(0) => return false,
                 Ok(_) if byte == [0] => {
                     caller.follows_output = true;
+                    // If it has gone, the next read says so.
                     let _ = caller.socket.write(b".");
                 }
                 Ok(_) => signals.extend(byte),

@@ -30,6 +30,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let seconds = seconds.to_string_lossy().parse().map_err(io::Error::other)?;
     sys::adopt_orphans()?;
     // Not a volume of its own, as some utilities refuse a place that is mounted already.
+    // It may exist. If it cannot be made, the utility says so.
     let _ = fs::create_dir(Path::new(FOLDER).join(MOUNT_POINT));
     let mut supervisor = Supervisor {
         command: (program, arguments),
@@ -125,7 +126,7 @@ impl Supervisor<'_> {
         let mut record = [0; 128];
         while self.signals.read_exact(&mut record).is_ok() {
             let signal = u32::from_ne_bytes([record[0], record[1], record[2], record[3]]);
-            if signal == sys::SIGTERM.into() || signal == sys::SIGINT.into() {
+            if [sys::SIGTERM, sys::SIGINT].map(u32::from).contains(&signal) {
                 self.is_leaving = true;
                 self.utility.iter_mut().for_each(Utility::terminate);
             }

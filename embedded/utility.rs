@@ -65,6 +65,7 @@ impl Utility {
         match self.output.as_mut().map(|pipe| pipe.read(&mut buffer)) {
             Some(Ok(0)) => self.output = None,
             Some(Ok(length)) => {
+                // A closed log must not stop the utility.
                 let _ = io::stderr().write_all(&buffer[..length]);
                 self.tail.extend_from_slice(&buffer[..length]);
                 if let Some(excess @ 1..) = self.tail.len().checked_sub(TAIL_BYTES) {

@@ -26,6 +26,8 @@ pub enum Awaited {
     OtherPod(String),
     /// A pod to bring up what a mount utility could not reach.
     Server,
+    /// Another pod to become ready, as a driver that keeps crashing may depend on it.
+    Peer,
     /// Work that is under way.
     Progress,
     /// Nothing: the same call may work next time.
@@ -58,6 +60,11 @@ impl Awaited {
     pub fn by(error: &anyhow::Error) -> Option<&Self> {
         error.downcast_ref::<Pending>().map(|pending| &pending.awaited)
     }
+}
+
+/// Tells whether an error says that an object or its key is absent, rather than unreadable.
+pub fn is_missing(error: &anyhow::Error) -> bool {
+    Awaited::by(error) == Some(&Awaited::Object)
 }
 
 impl fmt::Display for Pending {

@@ -1,28 +1,24 @@
-//! Messages for people. They go to stderr, so that stdout holds results alone.
+//! Messages for people. They go to the log on stderr, so that stdout holds results alone.
+//!
+//! Each names its own subject, so it does not get the fields of the span that it comes from.
 
 use std::fmt::Display;
-use std::io::Write;
 
-/// Something that the user may want to know, and need not act on.
+/// Reports something that the user may want to know, and need not act on.
 pub fn notice(message: impl Display) {
-    write("notice", message);
+    tracing::info!(parent: None, "{message:#}");
 }
 
-/// Something that may be a fault, depending on what mountlet cannot see.
+/// Reports something that may be a fault, depending on what mountlet cannot see.
 pub fn note(message: impl Display) {
-    write("note", message);
+    tracing::info!(parent: None, label = "note", "{message:#}");
 }
 
-/// Something that is probably not what the user meant.
+/// Reports something that is probably not what the user meant.
 pub fn warning(message: impl Display) {
-    write("warning", message);
+    tracing::warn!(parent: None, "{message:#}");
 }
 
 pub fn error(message: impl Display) {
-    write("error", message);
-}
-
-fn write(level: &str, message: impl Display) {
-    // `eprintln!` would panic on a closed pipe, perhaps in the middle of a teardown.
-    let _ = std::io::stderr().write_all(format!("{level}: {message:#}\n").as_bytes());
+    tracing::error!(parent: None, "{message:#}");
 }

@@ -8,7 +8,7 @@ use std::io;
 use arbitrary::Arbitrary;
 use futures_util::{FutureExt, stream};
 use loona_hpack::Decoder;
-use mountlet_fuzz::authority::{MAX_FRAME, MAX_HEADERS, rewrite};
+use mountlet::internal::csi::server::authority::{MAX_FRAME, MAX_HEADERS, rewrite};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::StreamReader;
 

@@ -6,7 +6,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use arbitrary::{Arbitrary, Unstructured};
-use mountlet_fuzz::linux::mountinfo::{self, Mount};
+use mountlet::internal::linux::DeviceId;
+use mountlet::internal::linux::mountinfo::{self, Mount};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(table) = mountinfo::parse(bytes) {
@@ -25,12 +26,17 @@ fn survives_the_kernel(table: &[Mount]) {
 }
 
 fn as_the_kernel_writes(mount: &Mount) -> Vec<u8> {
-    let Mount { id, parent, device: (major, minor), .. } = mount;
+    let Mount { id, parent, device: DeviceId { major, minor }, .. } = mount;
     let mut fields = vec![
         format!("{id} {parent} {major}:{minor}").into_bytes(),
         escape(&mount.root),
         escape(&mount.point),
-        if mount.read_only { "ro,relatime" } else { "rw,nosuid" }.into(),
+        [
+            if mount.read_only { "ro,relatime" } else { "rw,nosuid" },
+            if mount.no_exec { ",noexec" } else { "" },
+        ]
+        .concat()
+        .into(),
     ];
     fields.extend(mount.shared.map(|group| format!("shared:{group}").into()));
     fields.extend(mount.master.map(|group| format!("master:{group} propagate_from:1").into()));
@@ -53,24 +59,31 @@ struct Line<'a> {
     ids: [u64; 2],
     device: (u32, u32),
     names: [&'a [u8]; 3],
-    flags: [bool; 2],
+    flags: [bool; 3],
     groups: [Option<u64>; 2],
     fs_type: String,
 }
 
 impl From<Line<'_>> for Mount {
     fn from(line: Line<'_>) -> Self {
-        let Line { ids: [id, parent], device, groups: [shared, master], fs_type, .. } = line;
-        let [read_only, unbindable] = line.flags;
+        let Line {
+            ids: [id, parent],
+            device: (major, minor),
+            groups: [shared, master],
+            fs_type,
+            ..
+        } = line;
+        let [read_only, no_exec, unbindable] = line.flags;
         let [root, point, source] = line.names.map(|name| OsStr::from_bytes(name).to_owned());
         let (root, point) = (root.into(), point.into());
         Self {
             id,
             parent,
-            device,
+            device: DeviceId { major, minor },
             root,
             point,
             read_only,
+            no_exec,
             shared,
             master,
             unbindable,

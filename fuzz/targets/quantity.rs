@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use mountlet_fuzz::quantity::Quantity;
+use mountlet::internal::manifest::Quantity;
 use num_bigint::BigInt;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

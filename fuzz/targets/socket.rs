@@ -1,17 +1,19 @@
 //! Whatever a mounter pod sends, the driver keeps only FUSE descriptors, leaks none of any kind,
-//! and takes the next call. Both ends are the real ones, on a socket in the working directory.
+//! and takes the next call. The control socket is the real one, in the working directory.
 
 #![no_main]
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd};
+use std::io::{self, IoSlice, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use arbitrary::Arbitrary;
-use mountlet_fuzz::link::Link;
-use mountlet_fuzz::protocol::{MAX_PACKET, Message, SOCKET};
-use mountlet_fuzz::{linux, socket};
+use mountlet::internal::linux;
+use mountlet::internal::mounter::ControlSocket;
+use mountlet::internal::protocol::{MAX_PACKET, Message, SOCKET};
+use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage};
 
 /// All packets of a call are sent before the driver reads, so they have to fit the socket's buffer.
 const MOST_PACKETS: usize = 10;
@@ -46,10 +48,10 @@ libfuzzer_sys::fuzz_target!(|calls: Vec<Vec<Packet>>| {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let before = open_descriptors();
     runtime.block_on(async {
-        let mut link = Link::open(".".as_ref()).unwrap();
+        let mut control = ControlSocket::open(".".as_ref()).unwrap();
         for packets in &calls {
             let packets = &packets[..packets.len().min(MOST_PACKETS)];
-            assert_eq!(call(&mut link, packets).await, expected(packets));
+            assert_eq!(call(&mut control, packets).await, expected(packets));
         }
     });
     // This waits for the threads that close refused descriptors.
@@ -71,31 +73,40 @@ impl Packet<'_> {
     }
 }
 
-async fn call(link: &mut Link, packets: &[Packet<'_>]) -> Outcome {
+async fn call(control: &mut ControlSocket, packets: &[Packet<'_>]) -> Outcome {
     let (fuse, null) = (File::open("/dev/fuse").unwrap(), File::open("/dev/null").unwrap());
     let (mut reader, writer) = io::pipe().unwrap();
-    let caller = socket::connect(SOCKET).unwrap();
+    let caller = net::socket(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, None).unwrap();
+    net::connect(&caller, &net::SocketAddrUnix::new(SOCKET).unwrap()).unwrap();
     for packet in packets {
         let fd = packet.descriptor.map(|descriptor| match descriptor {
             Descriptor::Fuse => fuse.as_fd(),
             Descriptor::OtherDevice => null.as_fd(),
             Descriptor::Pipe => writer.as_fd(),
         });
-        socket::send(caller.as_raw_fd(), &packet.bytes(), fd).unwrap();
+        send(&caller, &packet.bytes(), fd);
     }
-    rustix::net::shutdown(&caller, rustix::net::Shutdown::Write).unwrap();
+    net::shutdown(&caller, net::Shutdown::Write).unwrap();
     let caller = linux::readable(caller).unwrap();
     let outcome = tokio::select! {
-        Some(greeting) = link.supervisors.recv() => {
-            Outcome::Greeted { running: greeting.running, held: greeting.held.into_keys().collect() }
+        Some(hello) = control.hellos.recv() => {
+            let held = hello.held.into_keys().map(u32::from).collect();
+            Outcome::Greeted { running: hello.running.map(u32::from), held }
         }
-        Some(request) = link.mount_requests.recv() => Outcome::AskedToMount(request.options),
+        Some(request) = control.mount_requests.recv() => Outcome::AskedToMount(request.options),
         _ = caller.readable() => Outcome::HungUp,
     };
     // The pipe ends only once the driver has closed every copy that it was sent.
     drop(writer);
     assert_eq!(reader.read(&mut [0]).unwrap(), 0);
     outcome
+}
+
+fn send(socket: &OwnedFd, packet: &[u8], fd: Option<BorrowedFd<'_>>) {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    net::sendmsg(socket, &[IoSlice::new(packet)], &mut rights, net::SendFlags::NOSIGNAL).unwrap();
 }
 
 fn expected(packets: &[Packet<'_>]) -> Outcome {

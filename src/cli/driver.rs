@@ -55,7 +55,10 @@ pub fn run(Args { kubelet_dir, node_name, pod_uid, listen, command }: Args) -> R
             let node_name = node_name.context(
                 "--node-name is missing; to install the driver, see `mountlet driver manifests --help`",
             )?;
-            super::block_on(cluster::run(Config { node_name, kubelet_dir, pod_uid, listen }))?;
+            super::run_daemon(
+                super::Daemon::Driver,
+                cluster::run(Config { node_name, kubelet_dir, pod_uid, listen }),
+            )?;
         }
     }
     Ok(ExitCode::SUCCESS)

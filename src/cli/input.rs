@@ -42,7 +42,7 @@ impl Manifests {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node options")]
-pub struct Node {
+pub struct NodeArgs {
     /// A kind cluster file: nodes with file trees of their own, and their extraMounts
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -64,7 +64,7 @@ pub struct Node {
     trace_csi: Option<PathBuf>,
 }
 
-impl Node {
+impl NodeArgs {
     pub fn options(self) -> Result<node::Options> {
         let cluster = match self.config.as_deref().map(kind_config::load).transpose() {
             Ok(cluster) => cluster,

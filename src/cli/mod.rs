@@ -21,6 +21,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::log::{self, Format, OrLog};
+use crate::node::run::OWN_FAILURE;
 use crate::report;
 
 const EXAMPLES: &str = "\
@@ -70,13 +72,18 @@ enum Command {
     Man(manual::ManArgs),
 }
 
+/// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if let Err(error) = log::init() {
+        report::error(error);
+        return if is_run() { OWN_FAILURE.into() } else { ExitCode::FAILURE };
+    }
     let cli = match Cli::try_parse_from(arguments()) {
         Ok(cli) => cli,
         // From `run`, clap's own 2 would pass for a container's exit code.
         Err(error) if error.use_stderr() && is_run() => {
-            let _ = error.print();
-            return crate::node::run::OWN_FAILURE.into();
+            error.print().or_debug("print the usage");
+            return OWN_FAILURE.into();
         }
         Err(error) => error.exit(),
     };
@@ -86,7 +93,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// kubectl also takes `-n` before the verb, so that is moved to after it.
+/// Returns the arguments. kubectl also takes `-n` before the verb, so that is moved to after it.
 fn arguments() -> Vec<OsString> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
     let length = match words.get(1).and_then(|word| word.to_str()) {
@@ -122,16 +129,28 @@ fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     }
 }
 
-/// Runs `future` on this thread. One thread is enough, as all that can block goes to a pool.
+/// The commands that look after pods or volumes.
+#[derive(Clone, Copy)]
+enum Daemon {
+    Run,
+    Prune,
+    Serve,
+    Driver,
+}
+
+/// Runs such a command. Its log never blocks it, and a panic in any of its tasks ends it.
+fn run_daemon<T>(daemon: Daemon, future: impl Future<Output = Result<T>>) -> Result<T> {
+    log::exit_on_panic(if matches!(daemon, Daemon::Run) { OWN_FAILURE } else { 1 });
+    let _log = match daemon {
+        // What these say is part of their result, so they wait for a slow reader at their end.
+        Daemon::Run | Daemon::Prune => log::Service::start(Format::Text, None),
+        Daemon::Serve => log::Service::start(Format::Text, Some(log::LAST_LINES)),
+        Daemon::Driver => log::Service::start(Format::Json, Some(log::LAST_LINES)),
+    };
+    block_on(future)
+}
+
+/// Runs `future` on this thread.
 fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        // Under `run`, each container has a thread that copies its output.
-        .max_blocking_threads(1 << 16)
-        .thread_keep_alive(std::time::Duration::from_secs(1))
-        .build()?;
-    let result = runtime.block_on(future);
-    // A thread may be stuck in a dead file system for good.
-    runtime.shutdown_background();
-    result
+    crate::executor::Executor::new()?.run(future)
 }

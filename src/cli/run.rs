@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{block_on, input, output};
+use super::{Daemon, input, output, run_daemon};
 use crate::node::prune::Target;
 use crate::node::{self, run::OWN_FAILURE};
 use crate::state::Root;
@@ -46,7 +46,7 @@ pub struct RunArgs {
     verbose: bool,
 
     #[command(flatten)]
-    node: input::Node,
+    node: input::NodeArgs,
 }
 
 pub fn run(root: &Path, args: RunArgs) -> ExitCode {
@@ -62,7 +62,7 @@ pub fn run(root: &Path, args: RunArgs) -> ExitCode {
             prefix: !args.no_prefix,
             verbose,
         };
-        block_on(node::run::run(&become_node(root)?, run))
+        run_daemon(Daemon::Run, node::run::run(&become_node(root)?, run))
     };
     ExitCode::from(attempt().map_err(report::error).unwrap_or(OWN_FAILURE))
 }
@@ -78,12 +78,13 @@ Example:
 #[command(after_help = SERVE_HELP)]
 pub struct ServeArgs {
     #[command(flatten)]
-    node: input::Node,
+    node: input::NodeArgs,
 }
 
 pub fn serve(root: &Path, args: ServeArgs) -> Result<ExitCode> {
     let options = args.node.options()?;
-    block_on(node::serve::serve(&become_node(root)?, &options)).map(|()| ExitCode::SUCCESS)
+    run_daemon(Daemon::Serve, node::serve::serve(&become_node(root)?, &options))
+        .map(|()| ExitCode::SUCCESS)
 }
 
 const PRUNE_HELP: &str = "\
@@ -108,7 +109,7 @@ pub struct PruneArgs {
 pub fn prune(root: &Path, args: PruneArgs) -> Result<ExitCode> {
     let target =
         args.name.map_or(if args.serve { Target::Serve } else { Target::KilledRuns }, Target::Name);
-    let removed = block_on(node::prune::prune(&become_node(root)?, target))?;
+    let removed = run_daemon(Daemon::Prune, node::prune::prune(&become_node(root)?, target))?;
     output::print(|out| removed.iter().try_for_each(|line| writeln!(out, "{line}")))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! The driver's host on Kubernetes. It watches this node's mounter pods, and nothing else.
+//! The driver's backend on Kubernetes. It watches this node's mounter pods, and nothing else.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::runtime::events::{self, EventType, Recorder, Reporter};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
 use tokio::sync::{OnceCell, mpsc, watch};
 
-use super::log::{self, Level};
 use super::metrics::Metrics;
+use crate::driver::{Backend, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL};
+use crate::log::OrLog;
 use crate::manifest::mounter::{DRIVER, Mounter};
-use crate::mounter::{Driver, Event, Host, NAMESPACE, PodObserver, VOLUME_LABEL, What};
+use crate::mounter::EventKind;
 
 const PRIORITY_CLASS: &str = "mountlet-mounter";
 const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
@@ -32,14 +32,14 @@ pub struct Cluster {
     pods: Api<Pod>,
     node_name: String,
     node_uid: OnceCell<String>,
-    /// `None` until the first list.
+    /// This node's mounter pods, by name. `None` until the first list.
     known: watch::Sender<Option<HashMap<String, Pod>>>,
     events: mpsc::Sender<(events::Event, ObjectReference)>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Cluster {
-    /// Sends no request yet, so that volumes heal while the API server is away.
+    /// Prepares a client. It sends no request yet, so that volumes heal while the API server is away.
     pub async fn connect(node_name: &str) -> Result<Arc<Self>> {
         let client = Client::try_default().await.context(
             "cannot find the Kubernetes API; install the driver with `mountlet driver manifests`",
@@ -59,7 +59,7 @@ impl Cluster {
         }))
     }
 
-    pub async fn follow_pods(&self, driver: &Driver) {
+    pub async fn follow_pods(&self, driver: &MounterService) {
         let own_node = format!("spec.nodeName={}", self.node_name);
         let selection = watcher::Config::default().fields(&own_node).labels(VOLUME_LABEL);
         let mut changes = watcher(self.pods.clone(), selection).default_backoff().boxed();
@@ -81,13 +81,7 @@ impl Cluster {
                 Ok(watcher::Event::Delete(pod)) => {
                     self.change_known(|known| drop(known.remove(&pod.name_any())));
                 }
-                Err(error) => {
-                    log::write(
-                        Level::Warning,
-                        "cannot watch pods",
-                        json!({"error": error.to_string()}),
-                    );
-                }
+                Err(error) => tracing::warn!(%error, "cannot watch pods"),
             }
         }
     }
@@ -96,21 +90,19 @@ impl Cluster {
         self.known.send_modify(|known| known.as_mut().map_or((), change));
     }
 
+    /// Deletes a mounter pod that has no volume.
+    ///
     /// The kubelet's folder may have been wiped, or a creation may have outlived its driver.
-    async fn delete_if_orphan(&self, pod: &Pod, driver: &Driver) {
+    async fn delete_if_orphan(&self, pod: &Pod, driver: &MounterService) {
         let is_owned = pod.labels().get(VOLUME_LABEL).is_some_and(|id| driver.has_volume(id));
         if !is_owned && pod.metadata.deletion_timestamp.is_none() {
             let name = pod.name_any();
             let error = self.delete_pod(&name).await.err().map(|error| format!("{error:#}"));
-            log::write(
-                Level::Warning,
-                "a mounter pod has no volume",
-                json!({"pod": name, "error": error}),
-            );
+            tracing::warn!(pod = name, error, "a mounter pod has no volume");
         }
     }
 
-    /// The driver's token says it, so the driver needs no right to read nodes.
+    /// Returns the node's uid. The driver's token has it, so the driver needs no right to read nodes.
     async fn node_uid(&self) -> Result<String> {
         let reviews: Api<SelfSubjectReview> = Api::all(self.client.clone());
         let review =
@@ -122,13 +114,13 @@ impl Cluster {
     }
 }
 
-impl Host for Cluster {
+impl Backend for Cluster {
     fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
         let mounters: Api<Mounter> = Api::all(self.client.clone());
         async move { Ok(mounters.get_opt(name).await.map_err(plain)?.map(Arc::new)) }.boxed()
     }
 
-    fn start_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
+    fn create_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
         async move {
             // `kubectl drain` refuses a pod that has no controller.
             pod.metadata.owner_references = Some(vec![OwnerReference {
@@ -157,9 +149,19 @@ impl Host for Cluster {
     fn watch_pod<'a>(&'a self, name: &'a str, is_done: PodObserver<'a>) -> BoxFuture<'a, ()> {
         async move {
             let mut known = self.known.subscribe();
-            let _ = known
-                .wait_for(|known| known.as_ref().is_some_and(|it| is_done(it.get(name))))
-                .await;
+            let is_done = |known: &Option<HashMap<String, Pod>>| {
+                known.as_ref().is_some_and(|pods| is_done(pods.get(name)))
+            };
+            known.wait_for(is_done).await.or_debug("watch a pod");
+        }
+        .boxed()
+    }
+
+    fn pods(&self) -> BoxFuture<'_, Vec<Arc<Pod>>> {
+        async move {
+            let mut known = self.known.subscribe();
+            let Ok(known) = known.wait_for(Option::is_some).await else { return Vec::new() };
+            known.iter().flat_map(HashMap::values).cloned().map(Arc::new).collect()
         }
         .boxed()
     }
@@ -167,7 +169,9 @@ impl Host for Cluster {
     fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
         async move {
             match self.pods.delete(name, &Default::default()).await {
-                Err(kube::Error::Api(status)) if status.code == 404 => {
+                Err(kube::Error::Api(status))
+                    if status.code == http::StatusCode::NOT_FOUND.as_u16() =>
+                {
                     self.change_known(|known| drop(known.remove(name)));
                     Ok(())
                 }
@@ -179,16 +183,15 @@ impl Host for Cluster {
 
     fn record(&self, event: Event<'_>) {
         self.metrics.count(&event);
-        let Event { what, consumer, mounter, mut message } = event;
+        let Event { kind, consumer, mounter, mut message } = event;
         let pod = format!("{}/{}", consumer.namespace, consumer.name);
-        let level = if what.is_trouble() { Level::Warning } else { Level::Info };
-        log::write(
-            level,
-            &message,
-            json!({"reason": what.reason(), "pod": pod, "mounter": mounter}),
-        );
+        if kind.is_trouble() {
+            tracing::warn!(reason = kind.reason(), pod, mounter, "{message}");
+        } else {
+            tracing::info!(reason = kind.reason(), pod, mounter, "{message}");
+        }
         // The kubelet makes an Event of a refusal, and success is not worth a write.
-        if matches!(what, What::Mounted(_) | What::Unmounted | What::Refused) {
+        if matches!(kind, EventKind::Mounted(_) | EventKind::Unmounted | EventKind::Refused) {
             return;
         }
         if message.len() > NOTE_BYTES {
@@ -197,8 +200,8 @@ impl Host for Cluster {
             message.replace_range(message.floor_char_boundary(NOTE_BYTES / 2 - 5)..end, " ... ");
         }
         let event = events::Event {
-            type_: if what.is_trouble() { EventType::Warning } else { EventType::Normal },
-            reason: what.reason().to_owned(),
+            type_: if kind.is_trouble() { EventType::Warning } else { EventType::Normal },
+            reason: kind.reason().to_owned(),
             note: Some(message),
             action: "Mount".to_owned(),
             secondary: None,
@@ -208,10 +211,10 @@ impl Host for Cluster {
             kind: Some("Pod".to_owned()),
             namespace: Some(consumer.namespace.clone()),
             name: Some(consumer.name.clone()),
-            uid: Some(consumer.uid.clone()),
+            uid: Some(consumer.uid.clone()).filter(|uid| !uid.is_empty()),
             ..Default::default()
         };
-        let _ = self.events.try_send((event, regarding));
+        self.events.try_send((event, regarding)).or_debug("queue an Event");
     }
 }
 
@@ -232,12 +235,12 @@ async fn send_events(
         }
         if let Err(error) = recorder.publish(&event, &regarding).await {
             let error = plain(error).to_string();
-            log::write(Level::Warning, "cannot record an Event", json!({"error": error}));
+            tracing::warn!(error, "cannot record an Event");
         }
     }
 }
 
-/// kube's own text repeats the whole response.
+/// Keeps only the server's message, as kube's own text repeats the whole response.
 fn plain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow!("{}", status.message),

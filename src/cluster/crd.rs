@@ -1,4 +1,6 @@
-//! The CustomResourceDefinition of `Mounter`, made from its Rust type.
+//! Makes `crd.yaml`, the CustomResourceDefinition of `Mounter`, from its Rust type.
+//!
+//! Only a test does this, as schemas for all of Kubernetes's types are slow to compile.
 
 use k8s_openapi::Resource;
 use schemars::generate::SchemaSettings;
@@ -6,7 +8,17 @@ use serde_json::{Value, json};
 
 use crate::manifest::mounter::{Mounter, MounterSpec, RESERVED_NAMES};
 
-pub fn definition() -> Value {
+#[test]
+fn the_definition_is_that_of_the_type() {
+    let made = serde_saphyr::to_string(&definition()).unwrap();
+    if std::env::var_os("UPDATE_CRD").is_some() {
+        return std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cluster/crd.yaml"), made)
+            .unwrap();
+    }
+    assert!(made == super::install::DEFINITION, "run: UPDATE_CRD=1 cargo test --lib cluster::crd");
+}
+
+fn definition() -> Value {
     let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",

@@ -17,15 +17,15 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::metrics::Metrics;
-use crate::mounter::Driver;
+use crate::driver::MounterService;
 
 const PORT: u16 = 9808;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// Any pod may call here, and must not use up the descriptors that volumes need.
+/// How many connections are kept. Any pod may call here, and must not use up the descriptors that volumes need.
 const MOST_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
-/// Without an address, on all of IPv6 and IPv4, or of IPv4 where there is no IPv6.
+/// Listens on `address`. Without one, on all of IPv6 and IPv4, or of IPv4 where there is no IPv6.
 pub async fn listen(address: Option<SocketAddr>) -> Result<TcpListener> {
     let everywhere = [(Ipv6Addr::UNSPECIFIED, PORT).into(), (Ipv4Addr::UNSPECIFIED, PORT).into()];
     let choices = if address.is_some() { address.as_slice() } else { &everywhere };
@@ -34,7 +34,7 @@ pub async fn listen(address: Option<SocketAddr>) -> Result<TcpListener> {
 }
 
 pub struct Site {
-    pub driver: Arc<Driver>,
+    pub driver: Arc<MounterService>,
     pub metrics: Arc<Metrics>,
     pub is_registered: Arc<AtomicBool>,
 }
@@ -66,7 +66,7 @@ impl Site {
 
     fn answer(&self, path: &str) -> Response<Full<Bytes>> {
         let (status, body) = match path {
-            "/metrics" => (StatusCode::OK, self.metrics.render(self.driver.census())),
+            "/metrics" => (StatusCode::OK, self.metrics.render(self.driver.volume_states())),
             "/readyz" if !self.is_registered.load(Ordering::Relaxed) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "not registered with the kubelet\n".to_owned())
             }

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::crd;
 use crate::linux::path;
 
+pub(super) const DEFINITION: &str = include_str!("crd.yaml");
 const TEMPLATE: &str = include_str!("install.yaml");
 
 pub fn manifests(image: &str, kubelet_dir: &Path) -> Result<String> {
@@ -24,7 +24,6 @@ pub fn manifests(image: &str, kubelet_dir: &Path) -> Result<String> {
     let rest = TEMPLATE
         .replace("${KUBELET_DIR}", &json!(folder).to_string())
         .replace("${IMAGE}", &json!(image).to_string());
-    let definition = serde_saphyr::to_string(&crd::definition())?;
-    let driver = serde_saphyr::to_string(&crate::mounter::csi_driver())?;
-    Ok([rest, driver, definition].join("---\n"))
+    let driver = serde_saphyr::to_string(&crate::driver::csi_driver())?;
+    Ok([&rest, &driver, DEFINITION].join("---\n"))
 }

@@ -8,7 +8,9 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 
-use crate::mounter::{Event, What};
+use crate::driver::{Event, VolumeState};
+use crate::log::OrLog;
+use crate::mounter::EventKind;
 
 type Labels = Vec<(&'static str, String)>;
 type Times = Family<Labels, Histogram>;
@@ -56,10 +58,10 @@ impl Metrics {
             counters.get_or_create(&labels).inc();
             times.get_or_create(&labels).observe(took.as_secs_f64());
         };
-        match event.what {
-            What::Mounted(took) => time(&self.mounts, &self.mount_times, took),
-            What::Healed(took) => time(&self.healings, &self.healing_times, took),
-            What::Unmounted => {}
+        match event.kind {
+            EventKind::Mounted(took) => time(&self.mounts, &self.mount_times, took),
+            EventKind::Healed(took) => time(&self.healings, &self.healing_times, took),
+            EventKind::Unmounted => {}
             trouble => {
                 labels.push(("reason", trouble.reason().to_owned()));
                 self.failures.get_or_create(&labels).inc();
@@ -67,16 +69,58 @@ impl Metrics {
         }
     }
 
-    /// `census` is [`crate::mounter::Driver::census`].
-    pub fn render(&self, census: Vec<(String, bool)>) -> String {
+    /// Returns all metrics, as OpenMetrics text.
+    pub fn render(&self, volumes: Vec<VolumeState>) -> String {
         self.volumes.clear();
-        for (mounter, is_served) in census {
+        for VolumeState { mounter, is_served } in volumes {
             let labels = vec![("mounter", mounter), ("served", is_served.to_string())];
             self.volumes.get_or_create(&labels).inc();
         }
         let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .or_warn("write the metrics");
         text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_released_metrics_and_reasons_keep_their_names() {
+        use EventKind::*;
+        let (metrics, took) = (Metrics::new(), Duration::from_millis(5));
+        let kinds = [
+            (Mounted(took), "VolumeMounted"),
+            (Refused, "VolumeRefused"),
+            (MountFailed, "MounterFailed"),
+            (Unmounted, "VolumeUnmounted"),
+            (Interrupted, "VolumeInterrupted"),
+            (Healed(took), "VolumeHealed"),
+            (HealingFailed, "HealingFailed"),
+            (FlushCutShort, "FlushCutShort"),
+        ];
+        for (kind, reason) in kinds {
+            assert_eq!(kind.reason(), reason);
+            metrics.count(&Event {
+                kind,
+                consumer: &Default::default(),
+                mounter: "m",
+                message: String::new(),
+            });
+        }
+        let text = metrics.render(vec![VolumeState { mounter: "m".into(), is_served: true }]);
+        for line in [
+            r#"mountlet_volumes{mounter="m",served="true"} 1"#,
+            r#"mountlet_mounts_total{mounter="m"} 1"#,
+            r#"mountlet_healings_total{mounter="m"} 1"#,
+            r#"mountlet_failures_total{mounter="m",reason="FlushCutShort"} 1"#,
+            r#"mountlet_mount_duration_seconds_count{mounter="m"} 1"#,
+            r#"mountlet_mount_duration_seconds_bucket{le="0.01",mounter="m"} 1"#,
+            r#"mountlet_healing_duration_seconds_sum{mounter="m"} 0.005"#,
+        ] {
+            assert!(text.lines().any(|each| each == line), "{line} is not in:\n{text}");
+        }
     }
 }

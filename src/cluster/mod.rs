@@ -1,10 +1,10 @@
-//! The driver on a node of a real cluster: beside a kubelet, and with the Kubernetes API as its host.
+//! The driver on a node of a real cluster: beside a kubelet, and with the Kubernetes API as its backend.
 
 mod api;
+#[cfg(test)]
 mod crd;
 mod http;
 mod install;
-mod log;
 mod metrics;
 
 use std::fs::{self, File};
@@ -15,17 +15,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use install::manifests;
 
 use crate::csi::server::Registrar;
+use crate::driver::{KubeletPaths, MounterService};
 use crate::linux::{self, mount, socket};
+use crate::log::OrLog;
 use crate::manifest::mounter::DRIVER;
-use crate::mounter::{Driver, Host, Node};
 use crate::state;
-use log::Level;
 
 pub struct Config {
     pub node_name: String,
@@ -48,9 +47,8 @@ pub async fn run(config: Config) -> Result<()> {
 
     let web = http::listen(listen).await?;
     let cluster = api::Cluster::connect(&node_name).await?;
-    let real_kubelet_dir = kubelet_dir.clone();
-    let node = Node { name: node_name, kubelet_dir: kubelet_dir.clone(), real_kubelet_dir };
-    let driver = Driver::start(Arc::clone(&cluster) as Arc<dyn Host>, node)?;
+    let paths = KubeletPaths { named: kubelet_dir.clone(), real: kubelet_dir.clone() };
+    let driver = MounterService::start(cluster.clone(), node_name, paths)?;
 
     let endpoint = own_dir.join("csi.sock");
     let registration = kubelet_dir.join(format!("plugins_registry/{DRIVER}-reg.sock"));
@@ -67,15 +65,13 @@ pub async fn run(config: Config) -> Result<()> {
         on_verdict: Box::new(move |verdict| {
             is_registered.store(verdict.is_ok(), Ordering::Relaxed);
             match verdict {
-                Ok(()) => log::write(Level::Info, "registered with the kubelet", json!({})),
-                Err(cause) => {
-                    log::write(Level::Error, "refused by the kubelet", json!({"error": cause}))
-                }
+                Ok(()) => tracing::info!("registered with the kubelet"),
+                Err(error) => tracing::error!(error, "refused by the kubelet"),
             }
         }),
     };
-    let facts = json!({"version": env!("CARGO_PKG_VERSION"), "volumes": driver.census().len()});
-    log::write(Level::Info, "started", facts);
+    let (version, volumes) = (env!("CARGO_PKG_VERSION"), driver.volume_states().len());
+    tracing::info!(version, volumes, "started");
     let result = tokio::select! {
         Err(error) = Arc::clone(&driver).serve(csi) => Err(error).context("the CSI socket failed"),
         Err(error) = registrar.serve(registry) => Err(error).context("the registration socket failed"),
@@ -84,7 +80,7 @@ pub async fn run(config: Config) -> Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    let _ = fs::remove_file(registration);
+    fs::remove_file(registration).or_warn("remove the registration socket");
     result
 }
 
@@ -107,7 +103,7 @@ fn check_kubelet_dir(folder: &Path, pod_uid: Option<&str>) -> Result<()> {
     Ok(())
 }
 
-/// Two drivers would heal against each other.
+/// Keeps other drivers off this node, as two would heal against each other.
 fn lock(own_dir: &Path) -> Result<File> {
     state::create_private_dir(own_dir)?;
     let lock = File::open(own_dir)?;
@@ -116,6 +112,5 @@ fn lock(own_dir: &Path) -> Result<File> {
 }
 
 fn listen_anew(path: &Path) -> Result<UnixListener> {
-    let _ = fs::remove_file(path);
-    socket::listen(path).with_context(|| format!("cannot listen on {}", path.display()))
+    socket::listen_anew(path).with_context(|| format!("cannot listen on {}", path.display()))
 }

@@ -10,6 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Container;
 use crate::linux::cgroup;
+use crate::log::OrLog;
 
 /// As much as the kubelet keeps of a probe's output.
 const OUTPUT_LIMIT: usize = 10 << 10;
@@ -88,8 +89,8 @@ impl Drop for KillOnDrop<'_> {
         let inside = |&pid: &i32| cgroup::of_process(pid).iter().any(|name| name == self.cgroup);
         if let Some(pid) = pid.filter(inside).and_then(Pid::from_raw) {
             // The runtime gives the command a session, and so a process group, of its own.
-            let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+            rustix::process::kill_process_group(pid, Signal::KILL).or_debug("kill a command");
         }
-        let _ = fs::remove_file(&self.pid_file);
+        fs::remove_file(&self.pid_file).or_debug("remove a pid file");
     }
 }

@@ -34,6 +34,7 @@ pub use user::User;
 
 use crate::image::Image;
 use crate::linux::{cgroup, mount, remove, socket};
+use crate::log::OrLog;
 use crate::state::create_private_dir;
 
 #[derive(Clone, Debug)]
@@ -147,7 +148,7 @@ impl Container {
         }
         let status = self.status();
         if status.launched && status.end.is_none() {
-            let _ = self.record("lost", "0");
+            self.record("lost", "0").or_warn("record that a container was lost");
             return status.lost();
         }
         status
@@ -168,7 +169,9 @@ impl Container {
     /// Has no effect once the container has ended.
     pub async fn signal(&self, signal: i32) {
         if let (Some(mut monitor), Ok(signal)) = (self.connect().await, u8::try_from(signal)) {
-            let _ = tokio::io::AsyncWriteExt::write_all(&mut monitor, &[signal]).await;
+            tokio::io::AsyncWriteExt::write_all(&mut monitor, &[signal])
+                .await
+                .or_debug("send a signal to a monitor");
         }
     }
 
@@ -183,10 +186,11 @@ impl Container {
     pub fn clean_up(&self) -> Result<()> {
         let failed = self.status().end.is_some_and(|end| end.code != 0);
         if failed && cgroup::saw_out_of_memory(&self.id) {
-            let _ = self.record("out-of-memory", "0");
+            self.record("out-of-memory", "0").or_warn("record an OOM kill");
         }
         if let Some(complaint) = runtime::last_error(&self.runtime_log()).filter(|_| failed) {
-            let _ = fs::write(self.dir.join(status::COMPLAINT), complaint);
+            fs::write(self.dir.join(status::COMPLAINT), complaint)
+                .or_warn("keep the runtime's complaint");
         }
         cgroup::remove(&self.id)?;
         remove::tree(&self.bundle)?;

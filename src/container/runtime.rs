@@ -55,7 +55,8 @@ impl Runtime {
             return Ok(only.clone());
         }
         let circumstances = circumstances(candidates);
-        let known = state::read_json::<Verdict>(memo).ok().flatten();
+        // A memo that cannot be read is only made again.
+        let known = state::record::read::<Verdict>(memo, "remove it").ok().flatten();
         if let Some(verdict) = known.filter(|verdict| verdict.circumstances == circumstances) {
             return Ok(verdict.runtime);
         }
@@ -64,7 +65,7 @@ impl Runtime {
             match runtime.trial(shim, scratch) {
                 Ok(()) => {
                     let verdict = Verdict { circumstances, runtime: runtime.clone() };
-                    state::write_json(memo, &verdict, Keep::Crash)?;
+                    state::record::write(memo, &verdict, Keep::Crash)?;
                     return Ok(verdict.runtime);
                 }
                 Err(error) => failures += &format!("\n  {error:#}"),
@@ -99,8 +100,8 @@ impl Runtime {
         remove::tree(bundle)?;
         let output = output.with_context(|| format!("cannot run {}", self.program.display()))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        let cure = if complaint.contains("hybrid") {
-            "runc works on such cgroups (apt-get install runc)"
+        let cure = if cgroup::is_hybrid() && self.program.ends_with("crun") {
+            "runc works on hybrid cgroups, as this machine has (apt-get install runc)"
         } else {
             "choose another with --runtime. Inside a container, mountlet needs --privileged"
         };

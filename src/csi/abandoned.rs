@@ -7,6 +7,8 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::log::OrLog;
+
 /// By volume, a token that is cancelled when the call has ended.
 #[derive(Default)]
 pub struct Abandoned(Mutex<HashMap<String, CancellationToken>>);
@@ -50,7 +52,7 @@ impl<T: Send + 'static> Drop for Running<'_, T> {
         all.insert(std::mem::take(&mut self.volume), ended.clone());
         runtime.spawn(async move {
             let _ended = ended.drop_guard();
-            let _ = tokio::time::timeout(grace, call).await;
+            tokio::time::timeout(grace, call).await.or_debug("finish an abandoned CSI call");
         });
     }
 }

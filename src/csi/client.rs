@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use super::Trace;
 use super::abandoned::Abandoned;
 use super::connection::Connection;
-use super::secrets::Secrets;
+use super::secrets::redactor;
 use super::wire::Call;
 use crate::linux::socket;
 
@@ -91,7 +91,7 @@ impl Shared {
         let outcome = answer.map_err(|status| CallError {
             path: R::PATH,
             code: status.code(),
-            message: Secrets::of(&request).mask(status.message()),
+            message: redactor(&request).mask(status.message()),
         });
         traced.record(&outcome);
         outcome

@@ -17,5 +17,4 @@ mod trace;
 pub mod wire;
 
 pub use client::{CallError, Client};
-pub use secrets::Secrets;
 pub use trace::Trace;

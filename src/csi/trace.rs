@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::CallError;
-use super::secrets::Secrets;
+use super::secrets::redactor;
 use super::wire::{self, Call};
 use crate::report;
 
@@ -67,7 +67,7 @@ impl Trace {
         let outcome = match outcome {
             Ok(response) => {
                 let mut response = wire::masked(response);
-                Secrets::of(request).mask_json(&mut response);
+                redactor(request).mask_json(&mut response);
                 Outcome::Response(response)
             }
             Err(error) => Outcome::Error {

@@ -13,12 +13,11 @@ use super::machine::{Machine, Place};
 use super::model::Id;
 use super::owner::Owner;
 use super::text::{as_json, safe};
+use crate::linux::DeviceId;
 use crate::linux::process::{Process, Use};
 
 /// In text, for each holder and kind of hold.
 const MOST_PATHS: usize = 3;
-
-type Device = (u32, u32);
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -82,22 +81,23 @@ pub fn holders(mut machine: Machine, place: &Place) -> Holders {
     }
     let holder = |(process, holds)| Holder { owner: Owner::of(process), holds };
     let holders = holds.into_iter().map(holder).collect();
-    Holders { path, device: format!("{}:{}", device.0, device.1), holders, loop_devices }
+    Holders { path, device: device.to_string(), holders, loop_devices }
 }
 
 /// The device that `place` is, if it is one. Looks only where a look cannot hang.
-fn block_device(machine: &Machine, lies_on: Id, place: &Place) -> Option<Device> {
+fn block_device(machine: &Machine, lies_on: Id, place: &Place) -> Option<DeviceId> {
     matches!(&*machine.model[lies_on].fs.fs_type, "devtmpfs" | "tmpfs").then_some(())?;
     let status = machine.reach(place.namespace, &place.path).metadata().ok()?;
     status.file_type().is_block_device().then_some(())?;
     // btrfs has a device number of its own.
     let mut rows = machine.mounts().map(|id| &machine.model[id].fs);
     let named = rows.find(|row| row.source == place.path).map(|row| row.device);
-    Some(named.unwrap_or((rustix::fs::major(status.rdev()), rustix::fs::minor(status.rdev()))))
+    let (major, minor) = (rustix::fs::major(status.rdev()), rustix::fs::minor(status.rdev()));
+    Some(named.unwrap_or(DeviceId { major, minor }))
 }
 
 /// The file system that was unmounted from `place`, if some private copy still has it there.
-fn left_behind(machine: &Machine, lies_on: Id, place: &Place) -> Option<Device> {
+fn left_behind(machine: &Machine, lies_on: Id, place: &Place) -> Option<DeviceId> {
     let model = &machine.model;
     let folder = model[lies_on].folder_at(&place.path).filter(|it| *it != model[lies_on].root)?;
     let grounds = machine.mounts().filter(|&id| model[id].fs.device == model[lies_on].fs.device);
@@ -105,7 +105,7 @@ fn left_behind(machine: &Machine, lies_on: Id, place: &Place) -> Option<Device> 
     copies.next().map(|id| model[id].fs.device)
 }
 
-fn loop_devices(machine: &Machine, device: Device) -> Vec<String> {
+fn loop_devices(machine: &Machine, device: DeviceId) -> Vec<String> {
     let own = machine.namespace_of(Process::own()).unwrap_or_default();
     let is_backed = |disk: &std::fs::DirEntry| {
         std::fs::read(disk.path().join("loop/backing_file")).is_ok_and(|file| {

@@ -46,7 +46,7 @@ pub struct Place {
 
 impl Machine {
     pub fn read() -> Result<Self> {
-        let mut machine = Self { model: Model::new(), spaces: Vec::new(), is_partial: false };
+        let mut machine = Self { model: Model::default(), spaces: Vec::new(), is_partial: false };
         let mut members: HashMap<u64, Vec<Process>> = HashMap::new();
         for process in Process::all() {
             match process.namespace("mnt") {
@@ -157,7 +157,8 @@ fn unseen_root() -> mountinfo::Mount {
     mountinfo::Mount {
         id: 0,
         parent: 0,
-        device: (0, 0),
+        device: Default::default(),
+        no_exec: false,
         root: "/".into(),
         point: "/".into(),
         read_only: false,

@@ -8,7 +8,7 @@ mod explain;
 mod findings;
 mod holders;
 mod machine;
-mod model;
+pub mod model;
 mod owner;
 pub mod text;
 mod tree;

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::machine::{Tables, directions, import};
 use super::model::{Group, Id, Sharing, lies_in};
 use super::text::{as_json, count, safe};
+use crate::linux::DeviceId;
 use crate::linux::mountinfo;
 
 /// Fewer siblings that are alike are easier to read one by one.
@@ -60,7 +61,7 @@ struct Entry<'a> {
 impl Tree {
     /// The mount that `path` lies on, with what that covers there, and all mounts below `path`.
     pub fn new(table: Vec<mountinfo::Mount>, path: &Path) -> Self {
-        let mut model = Tables::new();
+        let mut model = Tables::default();
         import(&mut model, table);
         let mut top = model.lookup(0, path);
         while let Some(lower) = model.parent(top).filter(|&it| model[it].point == model[top].point)
@@ -86,7 +87,7 @@ impl Tree {
                 root: &row.root,
                 source: &row.source,
                 fs_type: &row.fs_type,
-                device: format!("{}:{}", row.device.0, row.device.1),
+                device: row.device.to_string(),
                 read_only: row.read_only,
                 shared: row.shared,
                 master: row.master,
@@ -200,7 +201,7 @@ impl Tree {
         lines.into_iter().filter_map(fold).collect()
     }
 
-    fn shows(&self, id: Id) -> ((u32, u32), &OsStr) {
+    fn shows(&self, id: Id) -> (DeviceId, &OsStr) {
         (self.model[id].fs.device, self.model[id].root.as_os_str())
     }
 

@@ -18,8 +18,8 @@ mod registry;
 mod scratch;
 mod store;
 mod transport;
-mod tree;
-mod unpack;
+pub mod tree;
+pub mod unpack;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

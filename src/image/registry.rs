@@ -17,7 +17,7 @@ use super::credentials::Credential;
 use super::digest::{Digest, Hashing};
 use super::oci::Descriptor;
 use super::reference::Reference;
-use super::transport::{RETRY_DELAYS, Transport, Unreachable};
+use super::transport::{MOST_RETRIES, RETRY, Transport, Unreachable};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -87,12 +87,12 @@ impl Registry {
 
     /// `version` is a tag or a digest. The caller verifies the content.
     pub async fn manifest(&self, version: &str) -> Result<Vec<u8>> {
-        let mut delays = RETRY_DELAYS.into_iter();
+        let mut delays = RETRY;
         loop {
             let answer = self.send(self.manifest_request(Method::GET, version)).await?;
             match self.transport.body(answer).await {
                 Err(error) if error.is::<Unreachable>() => {
-                    tokio::time::sleep(delays.next().ok_or(error)?).await;
+                    tokio::time::sleep(delays.next_of(MOST_RETRIES).ok_or(error)?).await;
                 }
                 body => return body,
             }
@@ -103,7 +103,7 @@ impl Registry {
     pub async fn download(&self, blob: &Descriptor, file: File, bar: &ProgressBar) -> Result<File> {
         let mut file = tokio::fs::File::from_std(file);
         let (mut received, mut most) = (0, 0);
-        let mut delays = RETRY_DELAYS.into_iter();
+        let mut delays = RETRY;
         while received < blob.size {
             let mut request = self.request(Method::GET, &format!("blobs/{}", blob.digest));
             if received > 0 {
@@ -131,9 +131,10 @@ impl Registry {
             };
             file.flush().await?;
             if received > most {
-                (most, delays) = (received, RETRY_DELAYS.into_iter());
+                most = received;
+                delays.reset();
             } else {
-                tokio::time::sleep(delays.next().ok_or(error)?).await;
+                tokio::time::sleep(delays.next_of(MOST_RETRIES).ok_or(error)?).await;
             }
         }
         let (mut file, digest) = (file.into_std().await, blob.digest.clone());

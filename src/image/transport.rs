@@ -8,15 +8,18 @@ use std::{fmt, fs};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Identity, RequestBuilder, Response, StatusCode, Url};
+use tokio_rustls::rustls::Error as TlsError;
 
 use super::oci::DOCUMENT_LIMIT;
 use super::reference::{DOCKER_HUB, split_port};
+use crate::backoff::Backoff;
 
 /// For a connection, and for a registry's first answer. One that has answered may take its time.
 const CONTACT_LIMIT: Duration = Duration::from_millis(2500);
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-pub const RETRY_DELAYS: [Duration; 3] =
-    [Duration::from_millis(100), Duration::from_millis(300), Duration::from_millis(900)];
+/// The pauses before a request is repeated.
+pub const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(1));
+pub const MOST_RETRIES: u32 = 3;
 const REDIRECT_LIMIT: usize = 10;
 const CERTIFICATE_FOLDERS: [&str; 2] = ["/etc/docker/certs.d", "/etc/containers/certs.d"];
 
@@ -100,7 +103,7 @@ impl Transport {
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let request = request.build()?;
         check(request.url(), self.is_local)?;
-        let mut delays = RETRY_DELAYS.into_iter();
+        let mut delays = RETRY;
         loop {
             let copy = request.try_clone().context("a request cannot be repeated")?;
             let error = match self.client.execute(copy).await {
@@ -114,20 +117,21 @@ impl Transport {
                 }
                 Err(error) => self.explain(error),
             };
-            tokio::time::sleep(delays.next().ok_or(error)?).await;
+            tokio::time::sleep(delays.next_of(MOST_RETRIES).ok_or(error)?).await;
         }
     }
 
     /// Keeps the first cause, and of the URL only the host: a redirect's query may be a secret.
     pub fn explain(&self, error: reqwest::Error) -> Error {
         let host = error.url().map_or(self.registry.clone(), |url| url.authority().to_owned());
-        let cause = Error::new(error.without_url()).root_cause().to_string();
-        let cure = if cause.contains("certificate") {
+        let error = Error::new(error.without_url());
+        let (cause, tls) = (error.root_cause().to_string(), error.chain().find_map(tls_error));
+        let cure = if matches!(tls, Some(TlsError::InvalidCertificate(_))) {
             format!(
                 "; to trust a private CA, put it in {}/{}/ca.crt, or set SSL_CERT_FILE",
                 CERTIFICATE_FOLDERS[0], self.registry
             )
-        } else if cause.contains("corrupt message") {
+        } else if matches!(tls, Some(TlsError::InvalidMessage(_))) {
             "; it does not speak TLS, and plain HTTP is for loopback only".into()
         } else {
             String::new()
@@ -147,6 +151,11 @@ impl Transport {
         }
         Ok(body)
     }
+}
+
+/// Finds rustls's error. It comes wrapped in I/O errors, which do not give it as their source.
+fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a TlsError> {
+    error.downcast_ref().or_else(|| tls_error(error.downcast_ref::<std::io::Error>()?.get_ref()?))
 }
 
 fn is_transient(status: StatusCode) -> bool {

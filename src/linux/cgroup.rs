@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use crate::log::OrLog;
+
 pub(super) const TOP: &str = "/sys/fs/cgroup";
 /// How long killed processes get to go. One that waits on a dead disk never does.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -17,6 +19,12 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Whether the machine has cgroup v2 alone.
 pub fn is_unified() -> bool {
     HIERARCHIES.first().is_some_and(|first| first == Path::new(TOP))
+}
+
+/// Tells whether controllers are spread over cgroup v1 and v2, which crun refuses.
+pub fn is_hybrid() -> bool {
+    let controllers = fs::read_to_string(Path::new(TOP).join("unified/cgroup.controllers"));
+    controllers.is_ok_and(|names| !names.trim().is_empty())
 }
 
 static HIERARCHIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
@@ -98,13 +106,14 @@ fn kill_members(group: &Path) {
     let still_members = members();
     processes.retain(|(pid, _)| still_members.contains(pid));
     for (_, process) in &processes {
-        let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+        rustix::process::pidfd_send_signal(process, Signal::KILL)
+            .or_debug("kill a process of a cgroup");
     }
     let mut ends: Vec<_> = processes.iter().map(|(_, fd)| PollFd::new(fd, PollFlags::IN)).collect();
     // A group also stays busy for an instant after its last process has left the list.
     let milliseconds = if ends.is_empty() { 1 } else { 500 };
     let timeout = Timespec { tv_sec: 0, tv_nsec: milliseconds * 1_000_000 };
-    let _ = rustix::event::poll(&mut ends, Some(&timeout));
+    rustix::event::poll(&mut ends, Some(&timeout)).or_debug("wait for the processes of a cgroup");
 }
 
 /// The names of the groups that a process is in, without their leading `/`.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::cgroup::{TOP, is_unified};
+use crate::log::OrLog;
 
 /// The lock stays quick for one more grace period, which is a few timer ticks.
 const PAUSE: Duration = Duration::from_millis(6);
@@ -29,7 +30,9 @@ pub fn warm() -> Warmth {
         let wanted = Arc::new(());
         *current = Arc::downgrade(&wanted);
         let owners = current.clone();
-        let _ = std::thread::Builder::new().spawn(move || keep_moving(&owners));
+        std::thread::Builder::new()
+            .spawn(move || keep_moving(&owners))
+            .or_debug("keep the cgroup lock quick");
         wanted
     });
     Warmth { _owner }

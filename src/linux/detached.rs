@@ -10,6 +10,8 @@ use rustix::fs::{AtFlags, CWD, Statx, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
+use super::DeviceId;
+
 const BY_DESCRIPTORS: MoveMountFlags =
     MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH.union(MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH);
 
@@ -91,7 +93,7 @@ pub fn cached_status(fd: impl AsFd) -> io::Result<Statx> {
     Ok(rustix::fs::statx(fd, "", flags, StatxFlags::TYPE)?)
 }
 
-/// The major and minor number of the file system that `fd` lies on.
-pub fn device_of(fd: impl AsFd) -> io::Result<(u32, u32)> {
-    cached_status(fd).map(|status| (status.stx_dev_major, status.stx_dev_minor))
+/// Returns the file system that `fd` lies on.
+pub fn device_of(fd: impl AsFd) -> io::Result<DeviceId> {
+    cached_status(fd).map(|status| DeviceId::of(&status))
 }

@@ -10,9 +10,10 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
-use super::detached;
+use super::{DeviceId, detached};
+use crate::log::OrLog;
 
-const DEVICE_NUMBER: (u32, u32) = (10, 229);
+const DEVICE_NUMBER: DeviceId = DeviceId { major: 10, minor: 229 };
 const NOTIFY_RESEND: i32 = 7;
 /// The kernel refuses a buffer that could not take the largest write that the server asked for.
 const USUAL_BUFFER: usize = (1 << 20) + (8 << 10);
@@ -43,7 +44,8 @@ pub fn is_fuse(fs_type: &str) -> bool {
 pub fn is_device(fd: &OwnedFd) -> bool {
     detached::cached_status(fd).is_ok_and(|status| {
         FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice
-            && (status.stx_rdev_major, status.stx_rdev_minor) == DEVICE_NUMBER
+            && DeviceId { major: status.stx_rdev_major, minor: status.stx_rdev_minor }
+                == DEVICE_NUMBER
     })
 }
 
@@ -109,7 +111,7 @@ impl Request {
     pub fn refuse(&self, device: &OwnedFd) {
         if let Some(errno) = self.verdict() {
             // This fails if the caller has been killed meanwhile.
-            let _ = reply(device, self.unique, -errno);
+            reply(device, self.unique, -errno).or_debug("refuse a FUSE request");
         }
     }
 

@@ -25,9 +25,30 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+
+use crate::log::OrLog;
+
+/// The number of a device, or of the file system that stands for one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl DeviceId {
+    /// Returns the file system that a file lies on.
+    pub fn of(status: &rustix::fs::Statx) -> Self {
+        Self { major: status.stx_dev_major, minor: status.stx_dev_minor }
+    }
+}
+
+impl std::fmt::Display for DeviceId {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}:{}", self.major, self.minor)
+    }
+}
 
 /// A path that names exactly what `fd` is open on, for calls that take no descriptor.
 pub fn fd_path(fd: impl AsFd) -> PathBuf {
@@ -78,5 +99,5 @@ pub fn prepare_process() {
     let mut files = getrlimit(Resource::Nofile);
     // Containers inherit this, and some programs loop over every possible descriptor.
     files.current = files.maximum.map(|maximum| maximum.min(1 << 20));
-    let _ = setrlimit(Resource::Nofile, files);
+    setrlimit(Resource::Nofile, files).or_debug("raise the limit on open files");
 }

@@ -7,17 +7,19 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 
+use super::DeviceId;
+
 /// One line of `/proc/PID/mountinfo`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub id: u64,
     pub parent: u64,
-    /// Major and minor number of the file system.
-    pub device: (u32, u32),
+    pub device: DeviceId,
     /// The folder of the file system that this mount shows.
     pub root: PathBuf,
     pub point: PathBuf,
     pub read_only: bool,
+    pub no_exec: bool,
     /// The peer group that it sends events to, and receives them from.
     pub shared: Option<u64>,
     /// The peer group that it only receives from.
@@ -61,16 +63,18 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let (id, parent) = (number(fields.next()?)?, number(fields.next()?)?);
     let (major, minor) = str::from_utf8(fields.next()?).ok()?.split_once(':')?;
     let (root, point) = (unescape(fields.next()?).into(), unescape(fields.next()?).into());
-    let read_only = fields.next()?.split(|&byte| byte == b',').any(|option| option == b"ro");
+    let options = fields.next()?;
+    let has = |wanted: &[u8]| options.split(|&byte| byte == b',').any(|option| option == wanted);
     let tags: Vec<&[u8]> = fields.by_ref().take_while(|&field| field != b"-").collect();
     let group = |prefix: &[u8]| tags.iter().find_map(|tag| number(tag.strip_prefix(prefix)?));
     Some(Mount {
         id,
         parent,
-        device: (major.parse().ok()?, minor.parse().ok()?),
+        device: DeviceId { major: major.parse().ok()?, minor: minor.parse().ok()? },
         root,
         point,
-        read_only,
+        read_only: has(b"ro"),
+        no_exec: has(b"noexec"),
         shared: group(b"shared:"),
         master: group(b"master:"),
         unbindable: tags.contains(&&b"unbindable"[..]),
@@ -114,14 +118,15 @@ mod tests {
 
     #[test]
     fn reads_every_field() {
-        let line = b"36 35 98:0 /a /mnt\\040x ro,noatime shared:7 master:1 - fuse.sshfs  rw\n";
+        let line = b"36 35 98:0 /a /mnt\\040x ro,noexec shared:7 master:1 - fuse.sshfs  rw\n";
         let expected = Mount {
             id: 36,
             parent: 35,
-            device: (98, 0),
+            device: DeviceId { major: 98, minor: 0 },
             root: "/a".into(),
             point: "/mnt x".into(),
             read_only: true,
+            no_exec: true,
             shared: Some(7),
             master: Some(1),
             unbindable: false,

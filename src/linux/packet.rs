@@ -27,6 +27,7 @@ impl Listener {
         let (folder, draft) = (mount::open_path(folder)?, ".draft");
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        // There is mostly none. If one stays, the bind says so.
         let _ = rustix::fs::unlinkat(&folder, draft, AtFlags::empty());
         rustix::net::bind(&socket, &SocketAddrUnix::new(fd_path(&folder).join(draft))?)?;
         rustix::net::listen(&socket, BACKLOG)?;

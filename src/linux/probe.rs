@@ -14,6 +14,8 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::log::OrLog;
+
 pub struct Probe<T> {
     child: Pid,
     answer: PipeReader,
@@ -34,7 +36,9 @@ impl<T: Serialize + DeserializeOwned> Probe<T> {
             return Ok(Self { child, answer, result: PhantomData });
         }
         // Whoever reads our output must not wait for a child that is stuck.
+        // The child has no other way to say that this failed, and can do its work anyway.
         let _ = (rustix::stdio::dup2_stdout(&null), rustix::stdio::dup2_stderr(&null));
+        // The parent sees any failure as a missing answer.
         let _ = catch_unwind(AssertUnwindSafe(|| serde_json::to_writer(writer, &work())));
         // SAFETY: ends the child without running the destructors of the parent's values.
         unsafe { libc::_exit(0) }
@@ -45,12 +49,12 @@ impl<T: Serialize + DeserializeOwned> Probe<T> {
         let patience = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
         let mut waiting = [PollFd::new(&self.answer, PollFlags::IN)];
         if rustix::event::poll(&mut waiting, patience.as_ref()) != Ok(1) {
-            let _ = rustix::process::kill_process(self.child, Signal::KILL);
+            rustix::process::kill_process(self.child, Signal::KILL).or_debug("kill a probe");
             return None;
         }
         let mut answer = Vec::new();
         self.answer.read_to_end(&mut answer).ok()?;
-        let _ = rustix::process::waitpid(Some(self.child), WaitOptions::empty());
+        rustix::process::waitpid(Some(self.child), WaitOptions::empty()).or_debug("reap a probe");
         serde_json::from_slice(&answer).ok()
     }
 }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use super::DeviceId;
 use super::{fd_path, socket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,7 +70,7 @@ impl Process {
 
     /// What it uses of the file system `device`, whose mounts are those that `is_mount` accepts.
     /// Neither test is enough: a detached mount is in no table, and btrfs has many devices.
-    pub fn uses(self, device: (u32, u32), is_mount: impl Fn(u64) -> bool) -> Vec<Use> {
+    pub fn uses(self, device: DeviceId, is_mount: impl Fn(u64) -> bool) -> Vec<Use> {
         let own = [("has its root at", "root"), ("works in", "cwd"), ("runs", "exe")];
         let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
         let open: Vec<PathBuf> = open.map(|entry| entry.path()).collect();
@@ -79,9 +80,7 @@ impl Process {
             // With no field asked for, even a FUSE mount that is closed to root answers.
             let status =
                 rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
-            status.is_ok_and(|it| {
-                (it.stx_dev_major, it.stx_dev_minor) == device || is_mount(it.stx_mnt_id)
-            })
+            status.is_ok_and(|it| DeviceId::of(&it) == device || is_mount(it.stx_mnt_id))
         };
         let as_use = |how, link: &Path| {
             lies_there(link).then_some(())?;
@@ -110,7 +109,7 @@ impl Process {
         })
     }
 
-    fn mapped_files(self, (major, minor): (u32, u32)) -> Vec<PathBuf> {
+    fn mapped_files(self, DeviceId { major, minor }: DeviceId) -> Vec<PathBuf> {
         let device = format!("{major:02x}:{minor:02x}");
         let maps = fs::read(self.file("maps")).unwrap_or_default();
         let file = |line: &[u8]| {

@@ -53,6 +53,14 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// As [`listen`], in the place of a socket that an earlier process has left.
+pub fn listen_anew(path: &Path) -> io::Result<UnixListener> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => listen(path),
+    }
+}
+
 /// The file that a Unix socket is bound to, wherever that is by now, opened as a path.
 pub fn bound_file(socket: BorrowedFd) -> io::Result<OwnedFd> {
     const SIOCUNIXFILE: u32 = 0x89e0;

@@ -7,6 +7,8 @@ use std::path::Path;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
 
+use crate::log::OrLog;
+
 /// Notices the next step towards a path's existence or change.
 pub struct PathWatch(Option<AsyncFd<OwnedFd>>);
 
@@ -24,7 +26,7 @@ impl PathWatch {
 
     pub async fn changed(&self) {
         if let Some(watcher) = &self.0 {
-            let _ = watcher.readable().await;
+            watcher.readable().await.or_debug("watch a path");
         }
     }
 }

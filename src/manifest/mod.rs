@@ -18,6 +18,7 @@ mod problem;
 mod propagation;
 mod quantity;
 pub mod selector;
+mod sidecar;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -32,6 +33,7 @@ pub use object::{Key, Kind, Object, Resource};
 pub use problem::Problem;
 pub use propagation::Propagation;
 pub use quantity::Quantity;
+pub use sidecar::SidecarKind;
 pub use update::check_update;
 pub use workload::Workload;
 

@@ -9,7 +9,6 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use regex::Regex;
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The CSI driver that serves Mounters.
@@ -20,6 +19,7 @@ pub const MOUNTER_ATTRIBUTE: &str = "mounter";
 pub const RESERVED_NAMES: [&str; 3] = [MOUNTER_ATTRIBUTE, "MOUNT_POINT", "SECRETS_DIR"];
 /// The names of mountlet's own volumes in a mounter pod start with this.
 pub const OWN_VOLUMES: &str = "mountlet-";
+#[cfg(test)]
 const NAME_PATTERN: &str = "^[A-Za-z_][A-Za-z0-9_.-]*$";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,28 +32,29 @@ pub struct Mounter {
 }
 
 /// A mount utility in an image. Pods use it through the CSI driver csi.mountlet.dev.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(extend("required" = ["image", "command", "namespaces"]))]
+#[cfg_attr(test, schemars(extend("required" = ["image", "command", "namespaces"])))]
 pub struct MounterSpec {
     /// The image that holds the utility.
-    #[schemars(length(min = 1))]
+    #[cfg_attr(test, schemars(length(min = 1)))]
     pub image: String,
     /// The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR) and parameters are expanded.
-    #[schemars(length(min = 1))]
+    #[cfg_attr(test, schemars(length(min = 1)))]
     pub command: Vec<String>,
     /// FUSE runs the utility without privileges. Privileged lets it mount by itself.
     pub mode: Mode,
     /// The namespaces whose pods may use this Mounter. "*" stands for all.
-    #[schemars(length(min = 1))]
+    #[cfg_attr(test, schemars(length(min = 1)))]
     pub namespaces: Vec<String>,
     /// The volume attributes that a pod may set.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[cfg_attr(test, schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"])))]
     pub parameters: Vec<Parameter>,
     /// The keys of the volume's Secret that become environment variables.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schemars(inner(pattern(NAME_PATTERN)))]
+    #[cfg_attr(test, schemars(inner(pattern(NAME_PATTERN))))]
     pub secret_env: Vec<String>,
     /// As in a container. Values are expanded like the command.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -78,11 +79,12 @@ pub struct MounterSpec {
     pub service_account_name: Option<String>,
     /// The utility's user and group. The default is 65534 for FUSE, and 0 for Privileged.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 0, max = i32::MAX))]
+    #[cfg_attr(test, schemars(range(min = 0, max = i32::MAX)))]
     pub run_as_user: Option<i64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub enum Mode {
     #[default]
     #[serde(rename = "FUSE")]
@@ -90,15 +92,16 @@ pub enum Mode {
     Privileged,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
-#[schemars(extend("required" = ["name", "pattern"]))]
+#[cfg_attr(test, schemars(extend("required" = ["name", "pattern"])))]
 pub struct Parameter {
     /// The volume attribute, and the name in $(name).
-    #[schemars(pattern(NAME_PATTERN))]
+    #[cfg_attr(test, schemars(pattern(NAME_PATTERN)))]
     pub name: String,
     /// A regular expression that has to match the whole value.
-    #[schemars(length(min = 1))]
+    #[cfg_attr(test, schemars(length(min = 1)))]
     pub pattern: String,
     /// Without a default, every volume has to set the parameter.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,8 +1,9 @@
-//! The driver's own mount of one generation. Every mount that a pod sees is a bind of it.
+//! An anchor: the core's own mount of one connection. Every mount that a consumer sees is a bind
+//! of it.
 //!
 //! Healing finds dead mounts by their device number, which the kernel reuses once the last mount
-//! is gone. So an anchor stays until its generation has been replaced everywhere. After a restart,
-//! the anchors are all that the driver has to know: the newest may be alive, and the rest is dead.
+//! is gone. So an anchor stays until its connection has been replaced everywhere. After a restart,
+//! the anchors are all that the core has to know: the newest may be alive, and the rest is dead.
 
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,22 +13,21 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountAttrFlags, MountFlags};
+use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
 
-use super::folder::Folder;
-use super::request::Order;
+use super::connections::{Connection, ConnectionId, Server};
+use super::{Folder, Publication, Restrictions, VolumeSpec};
 use crate::linux::detached::{self, Detached};
-use crate::linux::{self, fuse, mount, remove};
+use crate::linux::{self, DeviceId, fuse, mount, remove};
+use crate::log::OrLog;
 use crate::state;
 
 pub struct Anchor {
-    pub generation: u32,
+    pub connection: ConnectionId,
     pub path: PathBuf,
     /// Keeps the device number in use, also after [`Anchor::remove`]. Is `None` only in `drop`.
     root: Option<OwnedFd>,
-    pub device: (u32, u32),
-    /// Otherwise the kernel serves it, and it cannot die.
-    pub is_fuse: bool,
+    pub device: DeviceId,
     /// Its peer group, once a healing has looked.
     pub group: OnceLock<Option<u64>>,
 }
@@ -36,62 +36,64 @@ impl Anchor {
     /// Makes a FUSE mount, and returns its descriptor too. `options` are the utility's wish.
     pub fn mount_fuse(
         folder: &Folder,
-        generation: u32,
-        order: &Order,
+        id: ConnectionId,
+        spec: &VolumeSpec,
         options: &str,
-    ) -> Result<(Self, OwnedFd)> {
-        let path = create_point(folder, generation)?;
+    ) -> Result<(Connection<Self>, OwnedFd)> {
+        let path = create_point(folder, id)?;
         let (mut flags, options) = allowed(options);
-        flags.set(MountFlags::RDONLY, order.read_only || flags.contains(MountFlags::RDONLY));
-        flags.set(MountFlags::NOEXEC, order.no_exec || flags.contains(MountFlags::NOEXEC));
-        let device = fuse::mount(&order.mounter, &path, flags, &options)
-            .inspect_err(|_| drop(fs::remove_dir(&path)))?;
-        Ok((Self::open(generation, path, true)?, device))
+        if spec.restrictions.read_only {
+            flags |= MountFlags::RDONLY;
+        }
+        if spec.restrictions.no_exec {
+            flags |= MountFlags::NOEXEC;
+        }
+        let device = fuse::mount(&spec.mounter, &path, flags, &options)
+            .inspect_err(|_| fs::remove_dir(&path).or_debug("remove an unused mount point"))?;
+        Ok((Self::open(id, path, Server::Utility)?, device))
     }
 
-    /// Waits for a privileged utility to mount, and binds that.
-    pub async fn adopt(folder: &Folder, generation: u32, order: &Order) -> Result<Self> {
+    /// Binds what a privileged utility has mounted.
+    pub fn bind_utility_mount(
+        folder: &Folder,
+        id: ConnectionId,
+        restrictions: Restrictions,
+    ) -> Result<Connection<Self>> {
         let source = folder.utility_mount_point();
-        // Polling the table reports each change.
-        let table = linux::readable(fs::File::open("/proc/self/mountinfo")?.into())?;
-        while !mount::is_mount_point(&source)? {
-            table.readable().await?.clear_ready();
-        }
-        let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-        flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, order.read_only);
-        flags.set(MountAttrFlags::MOUNT_ATTR_NOEXEC, order.no_exec);
-        let is_fuse = fuse::is_fuse(&mount::containing(&source)?.fs_type);
-        let path = create_point(folder, generation)?;
+        let always = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+        let server = server_of(&source)?;
+        let path = create_point(folder, id)?;
         let bind = || {
             let copy = Detached::bind(mount::open_path(&source)?)?;
-            copy.change(flags, mount::PRIVATE)?;
+            copy.change(always | attributes(restrictions), mount::PRIVATE)?;
             copy.attach(mount::open_path(&path)?)
         };
         bind().context("cannot bind the utility's mount")?;
-        Self::open(generation, path, is_fuse)
+        Self::open(id, path, server)
     }
 
-    /// Those that an earlier driver left, oldest first.
-    pub fn find(folder: &Folder) -> Result<Vec<Self>> {
-        let mut anchors = Vec::new();
+    /// Returns the connections that an earlier process left, oldest first.
+    pub fn find(folder: &Folder) -> Result<Vec<Connection<Self>>> {
+        let mut found = Vec::new();
         for path in state::list(&folder.anchors())? {
-            let generation = path.file_name().and_then(|name| name.to_str()?.parse().ok());
-            match generation {
-                Some(generation) if mount::is_mount_point(&path)? => {
-                    let is_fuse = fuse::is_fuse(&mount::containing(&path)?.fs_type);
-                    anchors.push(Self::open(generation, path, is_fuse)?);
+            match path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
+                Some(id) if mount::is_mount_point(&path)? => {
+                    let server = server_of(&path)?;
+                    found.push(Self::open(ConnectionId(id), path, server)?);
                 }
                 _ => remove::tree(&path)?,
             }
         }
-        anchors.sort_by_key(|anchor| anchor.generation);
-        Ok(anchors)
+        found.sort_by_key(|connection| connection.id);
+        Ok(found)
     }
 
-    fn open(generation: u32, path: PathBuf, is_fuse: bool) -> Result<Self> {
+    fn open(id: ConnectionId, path: PathBuf, server: Server) -> Result<Connection<Self>> {
         let root = mount::open_path(&path)?;
         let device = detached::device_of(&root)?;
-        Ok(Self { generation, path, root: Some(root), device, is_fuse, group: OnceLock::new() })
+        let anchor =
+            Self { connection: id, path, root: Some(root), device, group: OnceLock::new() };
+        Ok(Connection::new(id, server, anchor))
     }
 
     /// Blocks until the file system answers, however long that takes.
@@ -105,19 +107,23 @@ impl Anchor {
     }
 
     /// Blocks until the utility has been given all that the kernel has for it.
-    pub fn flush(&self) {
-        if let Ok(top) = fs::File::open(linux::fd_path(self)) {
-            let _ = rustix::fs::syncfs(top);
-        }
+    pub fn flush(&self) -> Result<()> {
+        let synced =
+            fs::File::open(linux::fd_path(self)).and_then(|top| Ok(rustix::fs::syncfs(top)?));
         // The kernel tells of a close in the background, and an unmount would drop that.
-        let _ = rustix::fs::fstatfs(self);
+        rustix::fs::fstatfs(self)?;
+        Ok(synced?)
     }
 
-    pub fn show_at(&self, target: &Path) -> Result<()> {
+    /// Mounts the connection on a publication's target.
+    pub fn bind(&self, Publication { target, restrictions, .. }: &Publication) -> Result<()> {
         linux::create_mount_point(target, true)?;
-        Detached::bind(self)
-            .and_then(|copy| copy.attach(mount::open_path(target)?))
-            .with_context(|| format!("cannot mount on {}", target.display()))
+        let bind = || {
+            let copy = Detached::bind(self)?;
+            copy.change(attributes(*restrictions), MountPropagationFlags::empty())?;
+            copy.attach(mount::open_path(target)?)
+        };
+        bind().with_context(|| format!("cannot mount on {}", target.display()))
     }
 
     pub fn remove(&self) -> Result<()> {
@@ -132,7 +138,7 @@ impl AsFd for Anchor {
 }
 
 impl Drop for Anchor {
-    /// The last close of a file system writes its cache back, and waits for the answers.
+    /// Closes the root on the pool, as the last close of a file system writes its cache back, and waits for the answers.
     fn drop(&mut self) {
         if let (Some(root), Ok(runtime)) = (self.root.take(), tokio::runtime::Handle::try_current())
         {
@@ -141,13 +147,26 @@ impl Drop for Anchor {
     }
 }
 
-fn create_point(folder: &Folder, generation: u32) -> Result<PathBuf> {
-    let path = folder.anchors().join(generation.to_string());
+/// Returns the mount flags that enforce `restrictions`.
+pub fn attributes(restrictions: Restrictions) -> MountAttrFlags {
+    let mut flags = MountAttrFlags::empty();
+    flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, restrictions.read_only);
+    flags.set(MountAttrFlags::MOUNT_ATTR_NOEXEC, restrictions.no_exec);
+    flags
+}
+
+fn server_of(point: &Path) -> Result<Server> {
+    let is_fuse = fuse::is_fuse(&mount::containing(point)?.fs_type);
+    Ok(if is_fuse { Server::Utility } else { Server::Kernel })
+}
+
+fn create_point(folder: &Folder, id: ConnectionId) -> Result<PathBuf> {
+    let path = folder.anchors().join(id.to_string());
     fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
     Ok(path)
 }
 
-/// Those of a utility's options that can only restrict or tune its own mount.
+/// Returns those of a utility's options that can only restrict or tune its own mount.
 fn allowed(options: &str) -> (MountFlags, Vec<String>) {
     let (mut flags, mut kept) = (MountFlags::NOSUID | MountFlags::NODEV, Vec::new());
     for option in options.split(',') {

@@ -1,12 +1,13 @@
-//! A volume's folder, `plugins/csi.mountlet.dev/volumes/ID` in the kubelet's.
+//! A volume's folder. Its layout is a released format.
 //!
 //! | Name | Holds |
 //! |-|-|
-//! | `volume.json` | The [`Record`]. It is written first and removed last. |
-//! | `pod/` | A tmpfs that the mounter pod sees: the supervisor, the socket and the secrets. |
-//! | `mounts/N` | The anchor of generation N. |
+//! | `volume.json` | The host's record. It is written first and removed last. |
+//! | `pod/` | A tmpfs that the supervisor sees: its program, the control socket and the secrets. |
+//! | `mounts/N` | The anchor of connection N. |
 //! | `out/mnt` | Where a privileged utility mounts. |
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind::{DirectoryNotEmpty, NotFound};
 use std::io::Write;
@@ -14,64 +15,38 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Pod;
 use rustix::mount::MountFlags;
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use super::Node;
-use super::protocol::{MOUNT_POINT, SECRETS};
-use super::request::Order;
-use crate::csi::wire::Map;
 use crate::embedded::PROGRAM;
-use crate::linux::{mount, path, remove};
-use crate::manifest::mounter::{DRIVER, Mode};
-use crate::state::{self, Keep};
+use crate::linux::{mount, remove};
+use crate::protocol::{MOUNT_POINT, SECRETS};
+use crate::state;
 
-pub const SHOWN: &str = "pod";
+pub const POD_DIR: &str = "pod";
 pub const OUT: &str = "out";
+/// The embedded program's two jobs, in [`POD_DIR`].
 pub const SUPERVISOR: &str = "bin/supervisor";
-pub const STAND_IN: &str = "bin/fusermount";
-const RECORD: &str = "volume.json";
-
-/// All that is needed to go on after a restart. A Mounter's later changes do not reach it.
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    pub order: Order,
-    pub mode: Mode,
-    pub user: u32,
-    /// It has a name once it may exist.
-    pub pod: Pod,
-}
+pub const FUSERMOUNT: &str = "bin/fusermount";
 
 #[derive(Clone)]
 pub struct Folder(PathBuf);
 
 impl Folder {
-    fn parent(kubelet_dir: &Path) -> PathBuf {
-        kubelet_dir.join("plugins").join(DRIVER).join("volumes")
-    }
-
-    /// Of the volume at `target`, which is as the kubelet names it.
-    pub fn of(kubelet_dir: &Path, target: &str) -> Self {
-        let hash = Sha256::digest(path::clean(target).as_os_str().as_encoded_bytes());
-        Self(Self::parent(kubelet_dir).join(hex::encode(&hash[..12])))
-    }
-
-    pub fn all(node: &Node) -> Result<Vec<Self>> {
-        Ok(state::list(&Self::parent(&node.real_kubelet_dir))?.into_iter().map(Self).collect())
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
     }
 
     pub fn path(&self) -> &Path {
         &self.0
     }
 
+    /// Returns the folder's name, by which the volume is known.
     pub fn id(&self) -> &str {
         self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
     }
 
-    pub fn shown(&self) -> PathBuf {
-        self.0.join(SHOWN)
+    pub fn pod_dir(&self) -> PathBuf {
+        self.0.join(POD_DIR)
     }
 
     pub fn anchors(&self) -> PathBuf {
@@ -82,38 +57,45 @@ impl Folder {
         self.0.join(MOUNT_POINT)
     }
 
-    pub fn read(&self) -> Result<Option<Record>> {
-        state::read_json(&self.0.join(RECORD))
+    pub fn record(&self) -> PathBuf {
+        self.0.join("volume.json")
     }
 
-    /// No mount outlives a loss of power, so the record need not.
-    pub fn write(&self, record: &Record) -> Result<()> {
-        state::create_private_dir(&self.0)?;
-        state::write_json(&self.0.join(RECORD), record, Keep::Crash)
+    /// Tells whether the volume's mounts are there. After a reboot only the folder is.
+    pub fn is_mounted(&self) -> Result<bool> {
+        mount::is_mount_point(&self.pod_dir())
     }
 
-    /// Makes what the mounter pod needs.
-    pub fn furnish(&self, user: u32, secrets: &Map) -> Result<()> {
-        let shown = self.shown();
-        for folder in [&shown, &self.anchors(), &self.0.join(OUT)] {
+    /// Makes what the supervisor needs.
+    pub fn prepare_pod_dir(&self, user: u32, secrets: &BTreeMap<String, String>) -> Result<()> {
+        let pod_dir = self.pod_dir();
+        for folder in [&pod_dir, &self.anchors(), &self.0.join(OUT)] {
             create_open_dir(folder)?;
         }
-        mount::new("tmpfs", &shown, MountFlags::NOSUID | MountFlags::NODEV, b"mode=755,size=16m")?;
+        mount::new(
+            "tmpfs",
+            &pod_dir,
+            MountFlags::NOSUID | MountFlags::NODEV,
+            b"mode=755,size=16m",
+        )?;
         for folder in ["bin", SECRETS, OUT] {
-            create_open_dir(&shown.join(folder))?;
+            create_open_dir(&pod_dir.join(folder))?;
         }
-        create_file(&shown.join(SUPERVISOR), PROGRAM, 0o555, 0)?;
-        for name in [STAND_IN, "bin/fusermount3"] {
-            fs::hard_link(shown.join(SUPERVISOR), shown.join(name))?;
+        create_file(&pod_dir.join(SUPERVISOR), PROGRAM, 0o555, 0)?;
+        for name in [FUSERMOUNT, "bin/fusermount3"] {
+            fs::hard_link(pod_dir.join(SUPERVISOR), pod_dir.join(name))?;
         }
         secrets.iter().try_for_each(|(key, value)| {
-            create_file(&shown.join(SECRETS).join(key), value.as_bytes(), 0o400, user)
+            create_file(&pod_dir.join(SECRETS).join(key), value.as_bytes(), 0o400, user)
         })
     }
 
-    pub fn secrets(&self) -> Vec<String> {
-        let files = state::list(&self.shown().join(SECRETS)).unwrap_or_default();
-        files.iter().filter_map(|file| fs::read_to_string(file).ok()).collect()
+    /// Reads the values of the secrets back.
+    pub fn secrets(&self) -> Result<Vec<String>> {
+        let read = |file: &PathBuf| {
+            fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
+        };
+        state::list(&self.pod_dir().join(SECRETS))?.iter().map(read).collect()
     }
 
     /// Takes away what a privileged utility has mounted.
@@ -122,8 +104,14 @@ impl Folder {
         create_open_dir(&self.utility_mount_point())
     }
 
+    /// Removes the anchors, and what a privileged utility has mounted.
+    pub fn unmount(&self) -> Result<()> {
+        remove::tree(&self.anchors())?;
+        remove::tree(&self.utility_mount_point())
+    }
+
     pub fn remove(&self) -> Result<()> {
-        [self.anchors(), self.0.join(OUT), self.shown(), self.0.clone()]
+        [self.anchors(), self.0.join(OUT), self.pod_dir(), self.0.clone()]
             .iter()
             .try_for_each(|part| remove::tree(part))
     }
@@ -141,7 +129,7 @@ pub fn remove_target(target: &Path) -> Result<()> {
     }
 }
 
-/// Whatever the umask.
+/// Creates a folder that everybody can enter, whatever the umask.
 fn create_open_dir(path: &Path) -> Result<()> {
     fs::create_dir(path)
         .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o755)))

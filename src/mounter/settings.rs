@@ -1,4 +1,4 @@
-//! The driver's limits, and what the kernel lets it do.
+//! The core's limits, and what the kernel lets it do.
 
 use std::time::Duration;
 
@@ -14,7 +14,9 @@ pub struct Settings {
     pub flush_wait: Duration,
     /// How long an unfinished mount is pursued after the last request for it.
     pub abandon_after: Duration,
+    /// Whether a mount can be put beneath another (Linux 6.5).
     pub can_attach_beneath: bool,
+    /// Whether FUSE can queue the calls in flight again (Linux 6.9).
     pub can_resend: bool,
 }
 

@@ -1,76 +1,154 @@
-//! One published volume, as the CSI service and its keeper both see it.
+//! A volume as its host sees it: what it is made from, and the handle to its task.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::sync::{Semaphore, watch};
-use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
-use tonic::Status;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout_at};
 
-use super::folder::Folder;
-use super::request::Order;
-use super::settings::Settings;
-use super::siblings::Siblings;
-use super::{Event, Host, What};
-use crate::csi::Secrets;
-use crate::csi::wire::NodePublishVolumeRequest;
+use super::{Launcher, Observer};
+use crate::manifest::mounter::Mode;
 
-pub struct Volume {
-    pub host: Arc<dyn Host>,
-    pub settings: Settings,
-    pub siblings: Arc<Siblings>,
-    pub order: Order,
-    pub folder: Folder,
-    /// Where this process finds the target.
-    pub target: PathBuf,
-    pub state: watch::Sender<State>,
-    /// Asks the keeper to undo everything.
-    pub stop: CancellationToken,
-    /// Until when somebody is known to wait for the first mount.
-    pub wanted_until: watch::Sender<Instant>,
-    /// A utility that hangs must not collect threads.
-    pub statistics_turn: Arc<Semaphore>,
+/// All that a host gives the core for one volume.
+pub struct VolumeConfig {
+    pub spec: VolumeSpec,
+    pub origin: Origin,
+    /// Those that are wanted from the start. There has to be at least one.
+    pub publications: Vec<Publication>,
+    pub launcher: Arc<dyn Launcher>,
+    pub observer: Observer,
 }
 
-/// Each text says what is being waited for.
+/// What stays the same for a volume's whole life.
 #[derive(Clone, Debug)]
-pub enum State {
+pub struct VolumeSpec {
+    /// The Mounter's name.
+    pub mounter: String,
+    pub mode: Mode,
+    /// The utility's user, who owns the secrets' files.
+    pub user: u32,
+    /// Those that hold for all its publications. They are set on the anchor, where `read_only`
+    /// is a flag of the file system that no consumer can lift.
+    pub restrictions: Restrictions,
+}
+
+pub enum Origin {
+    /// Nothing of the volume exists yet.
+    New { secrets: BTreeMap<String, String> },
+    /// An earlier process left the volume's folder, and perhaps its mounts and its utility.
+    Existing,
+}
+
+/// A bind of a volume for one consumer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Publication {
+    /// The mount point. It tells a volume's publications apart.
+    pub target: PathBuf,
+    /// The host's id for whoever uses it. Volumes of one consumer may be nested in each other.
+    pub consumer: String,
+    pub restrictions: Restrictions,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Restrictions {
+    pub read_only: bool,
+    pub no_exec: bool,
+}
+
+/// A summary of the task's state. Each text says what is being waited for, and holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
     Starting(String),
     Serving,
     Healing(String),
     Stopping(String),
     /// Nothing is left. Has the reason, if the first mount failed.
-    Gone(Option<Status>),
+    Gone(Option<String>),
+}
+
+/// Why a request has not been carried out. No text holds a secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// The deadline came while the volume waited for this. The work goes on.
+    Pending(String),
+    /// The mount failed, and nothing is left of it.
+    Failed(String),
+    /// The publication was withdrawn or unmounted meanwhile. A new request starts afresh.
+    Unmounted,
+    /// A step failed, and the publication may or may not be mounted.
+    Uncertain(String),
+}
+
+pub(super) type Reply = oneshot::Sender<Result<(), Error>>;
+
+/// What a handle asks of its task. The task drops the reply of a request that its end answers.
+pub(super) enum Request {
+    Publish { publication: Publication, deadline: Instant, reply: Reply },
+    Unpublish { target: PathBuf, reply: Reply },
+}
+
+/// The handle of a volume. Each request is safe to repeat.
+#[derive(Clone)]
+pub struct Volume {
+    pub(super) requests: mpsc::UnboundedSender<Request>,
+    pub(super) health: watch::Receiver<Health>,
 }
 
 impl Volume {
-    pub fn waits_for(&self, cause: &str) {
-        let cause = self.mask(cause);
-        self.state.send_if_modified(|state| match state {
-            State::Starting(text) | State::Healing(text) | State::Stopping(text) => {
-                *text = cause;
-                true
-            }
-            State::Serving | State::Gone(_) => false,
-        });
+    pub fn health(&self) -> Health {
+        self.health.borrow().clone()
     }
 
-    pub fn record(&self, what: What, message: &str) {
-        let Order { consumer, mounter, .. } = &self.order;
-        // The target is `.../NAME/mount`.
-        let name = self.target.iter().nth_back(1).unwrap_or_default().display();
-        let message = format!("volume {name}: {}", self.mask(message));
-        self.host.record(Event { what, consumer, mounter, message });
+    /// Returns once the volume is mounted at the publication's target, and is served.
+    pub async fn publish(&self, publication: Publication, deadline: Instant) -> Result<(), Error> {
+        let answer = self.ask(deadline, |reply| Request::Publish { publication, deadline, reply });
+        answer.await.unwrap_or_else(|| {
+            Err(match self.health() {
+                Health::Gone(Some(failure)) => Error::Failed(failure),
+                Health::Gone(None) => Error::Unmounted,
+                other => other.into_pending(),
+            })
+        })
     }
 
-    /// Makes a utility's output fit to be shown: no secret, and nothing that steers a terminal.
-    pub fn mask(&self, text: &str) -> String {
-        let values = self.folder.secrets();
-        let spellings = values.iter().flat_map(|value| value.lines().chain([value.as_str()]));
-        let secrets = spellings.enumerate().map(|(index, it)| (index.to_string(), it.to_owned()));
-        let request = NodePublishVolumeRequest { secrets: secrets.collect(), ..Default::default() };
-        let masked = Secrets::of(&request).mask(text);
-        masked.replace(|character: char| character.is_control() && character != '\n', " ")
+    /// Removes a publication, which need not exist. With the last one, the whole volume goes.
+    pub async fn unpublish(&self, target: &Path, deadline: Instant) -> Result<(), Error> {
+        let target = target.to_owned();
+        let answer = self.ask(deadline, |reply| Request::Unpublish { target, reply });
+        answer.await.unwrap_or_else(|| match self.health() {
+            Health::Gone(_) => Ok(()),
+            other => Err(other.into_pending()),
+        })
+    }
+
+    /// Waits until nothing is left of the volume.
+    pub async fn gone(&self) {
+        self.requests.closed().await;
+    }
+
+    /// Returns `None` at the deadline, and if the task ends first.
+    async fn ask(
+        &self,
+        deadline: Instant,
+        request: impl FnOnce(Reply) -> Request,
+    ) -> Option<Result<(), Error>> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(request(reply)).ok()?;
+        timeout_at(deadline, answer).await.ok()?.ok()
+    }
+}
+
+impl Health {
+    /// Returns what the volume is waiting for, if anything.
+    pub fn wait_reason(&self) -> Option<&str> {
+        match self {
+            Self::Starting(reason) | Self::Healing(reason) | Self::Stopping(reason) => Some(reason),
+            Self::Serving | Self::Gone(_) => None,
+        }
+    }
+
+    fn into_pending(self) -> Error {
+        Error::Pending(self.wait_reason().unwrap_or("the volume is busy").to_owned())
     }
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Event;
-pub use super::control::Applied;
+pub use super::api_server::Applied;
+use super::events::Event;
 use crate::container::log::Location;
 use crate::linux::socket;
 use crate::manifest::kind_config::{ExtraMount, KindNode};
@@ -43,13 +43,7 @@ pub enum Request {
         force: bool,
     },
     /// Replies with `ContainerAccess`.
-    Container {
-        pod: Key,
-        name: String,
-        previous: bool,
-        exec: Vec<String>,
-        terminal: bool,
-    },
+    Container(ContainerRequest),
     AddMount {
         node: String,
         mount: ExtraMount,
@@ -58,6 +52,17 @@ pub enum Request {
         node: String,
         container_path: PathBuf,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ContainerRequest {
+    pub pod: Key,
+    pub name: String,
+    /// Whether the start before the last one is meant.
+    pub previous: bool,
+    /// A command to run in it, if any.
+    pub exec: Vec<String>,
+    pub terminal: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use crate::store;
 
 /// How long a node's state lasts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum NodeLifetime {
     /// Until its run ends.
     ThrowAway(String),
     /// Claims and drivers' state stay for the next run of this name.
@@ -24,12 +24,12 @@ pub enum Tenure {
     Lasting,
 }
 
-impl Tenure {
+impl NodeLifetime {
     pub fn throw_away() -> Self {
         Self::ThrowAway(format!("{:08x}", uuid::Uuid::new_v4().as_fields().0))
     }
 
-    /// Those that have a folder.
+    /// Returns those that have a folder.
     pub fn all(root: &Root) -> Result<Vec<Self>> {
         let parse = |folder: PathBuf| match folder.file_name()?.to_str()? {
             "serve" => Some(Self::Lasting),
@@ -51,18 +51,18 @@ impl Tenure {
     }
 }
 
-/// Is locked until [`Folder::unlock`], or the end of the process.
+/// An engine's folder. It is locked until [`Folder::unlock`], or the end of the process.
 #[derive(Clone)]
 pub struct Folder {
-    pub tenure: Tenure,
+    pub lifetime: NodeLifetime,
     pub dir: PathBuf,
     lock: Arc<File>,
 }
 
 impl Folder {
-    /// Creates the folder if it is new. `None` if another process has it.
-    pub fn lock(root: &Root, tenure: &Tenure) -> Result<Option<Self>> {
-        let dir = tenure.dir(root);
+    /// Locks the folder, and creates it if it is new. Returns `None` if another process has it.
+    pub fn lock(root: &Root, lifetime: &NodeLifetime) -> Result<Option<Self>> {
+        let dir = lifetime.dir(root);
         loop {
             state::create_private_dir(&dir)?;
             let lock = match File::open(&dir) {
@@ -80,7 +80,7 @@ impl Folder {
             if fs::metadata(&dir)
                 .is_ok_and(|now| lock.metadata().is_ok_and(|held| held.ino() == now.ino()))
             {
-                return Ok(Some(Self { tenure: tenure.clone(), dir, lock: Arc::new(lock) }));
+                return Ok(Some(Self { lifetime: lifetime.clone(), dir, lock: Arc::new(lock) }));
             }
         }
     }
@@ -90,10 +90,10 @@ impl Folder {
     }
 
     pub fn keep(&self) -> Keep {
-        if self.tenure == Tenure::Lasting { Keep::Reboot } else { Keep::Crash }
+        if self.lifetime == NodeLifetime::Lasting { Keep::Reboot } else { Keep::Crash }
     }
 
-    /// Holds every mount of the engine, so that one detach removes them all.
+    /// Reservations every mount of the engine, so that one detach removes them all.
     fn live(&self) -> PathBuf {
         self.dir.join("live")
     }
@@ -111,19 +111,19 @@ impl Folder {
         self.live().join("nodes")
     }
 
-    /// Holds a folder for each pod, and in that one for each start of a container.
+    /// Reservations a folder for each pod, and in that one for each start of a container.
     pub fn pods(&self) -> PathBuf {
         self.dir.join("pods")
     }
 
     pub fn settings(&self) -> PathBuf {
-        if self.tenure == Tenure::Lasting { self.dir.clone() } else { self.memory() }
+        if self.lifetime == NodeLifetime::Lasting { self.dir.clone() } else { self.memory() }
             .join("settings.json")
     }
 
     pub fn objects(&self) -> store::Folders {
-        let on_disk: fn(Kind) -> bool = match self.tenure {
-            Tenure::Lasting => |_| true,
+        let on_disk: fn(Kind) -> bool = match self.lifetime {
+            NodeLifetime::Lasting => |_| true,
             _ => |kind| matches!(kind, Kind::PersistentVolume | Kind::PersistentVolumeClaim),
         };
         store::Folders {
@@ -133,9 +133,35 @@ impl Folder {
         }
     }
 
-    /// An id of the present set of mounts, if [`Self::mount`] has finished since the last reboot.
-    pub fn boot(&self) -> Option<String> {
-        fs::read_to_string(self.memory().join("boot")).ok().filter(|id| !id.is_empty())
+    /// Returns the id of the present set of mounts, if [`Self::mount`] has finished since the last
+    /// reboot.
+    pub fn boot(&self) -> Result<Option<String>> {
+        let id = fs::read_to_string(self.boot_file()).ok().filter(|id| !id.is_empty());
+        // Pods come after it has finished, so their mounts must not be lost with this file.
+        if id.is_none() && !state::list(&self.memory().join("pods"))?.is_empty() {
+            return self.write_new_boot().map(Some);
+        }
+        Ok(id)
+    }
+
+    fn boot_file(&self) -> PathBuf {
+        self.memory().join("boot")
+    }
+
+    fn write_new_boot(&self) -> Result<String> {
+        let boot = uuid::Uuid::new_v4().to_string();
+        state::write_atomically(&self.boot_file(), boot.as_bytes(), Keep::Crash)?;
+        Ok(boot)
+    }
+
+    /// Tells whether any pod has a folder.
+    pub fn has_pods(&self) -> Result<bool> {
+        Ok(!state::list(&self.pods())?.is_empty())
+    }
+
+    /// Returns a folder in memory for the tree of a kind node.
+    pub fn tree_scratch(&self, node: &str) -> PathBuf {
+        self.memory().join("trees").join(node)
     }
 
     /// Gives each node a shared mount of its own, and returns the new [`Self::boot`].
@@ -155,9 +181,7 @@ impl Folder {
         }
         // A recursive bind of the host's tree now leaves all this out, so no pod pins another's volumes.
         mount::set_propagation(&live, mount::UNBINDABLE)?;
-        let boot = uuid::Uuid::new_v4().to_string();
-        fs::write(self.memory().join("boot"), &boot)?;
-        Ok(boot)
+        self.write_new_boot()
     }
 
     pub fn unmount(&self) -> Result<()> {

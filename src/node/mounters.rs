@@ -1,108 +1,120 @@
-//! The local host of the driver for Mounters, which runs inside this process.
+//! The driver for Mounters, as it runs inside the local node.
 //!
-//! Its pods are ordinary pods in the store. Nothing of it starts until a volume names it.
+//! Nothing of it starts until a volume names it. It then has a thread of its own, so that a healing
+//! never waits for the node's, which writes the store to disk. Its pods are ordinary pods there.
 
-use std::collections::HashSet;
-use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
-use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::storage::v1::CSIDriver;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
-use super::engine::Engine;
-use super::member::Node;
+use super::abilities::mounter_consumers;
+use super::api_server::ApiServer;
+use super::forecast::Forecast;
+use super::local_node::{LocalNode, Nodes};
+use super::object::is_mounter_pod;
 use super::waits::Step;
+use crate::driver::{self, Backend, Event, KubeletPaths, MounterService, NAMESPACE, PodObserver};
+use crate::executor::Executor;
 use crate::linux::socket;
+use crate::log::OrLog;
 use crate::manifest::mounter::{DRIVER, Mounter};
 use crate::manifest::{self, Key, Kind, Resource};
-use crate::mounter::{self, Driver, Event, NAMESPACE, PodObserver, VOLUME_LABEL, What};
-use crate::volume::{KUBELET_DIR, claim_name, spec_of};
+use crate::mounter::EventKind;
+use crate::volume::{KUBELET_DIR, spec_of};
 use crate::{report, state};
 
-pub fn is_mounter_pod(pod: &Pod) -> bool {
-    pod.namespace() == NAMESPACE
-        && pod.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(VOLUME_LABEL))
+pub struct BuiltInDriver {
+    pub api: Arc<ApiServer>,
+    pub forecast: Forecast,
+    /// Ends its threads.
+    pub gone: CancellationToken,
 }
 
-/// Tells whether a pod has a volume of the driver's.
-pub fn consumer_test(engine: &Engine) -> impl Fn(&Pod) -> bool + use<> {
-    let claim_of = |volume: &Arc<PersistentVolume>| {
-        let spec =
-            volume.spec.as_ref().filter(|it| it.csi.iter().any(|csi| csi.driver == DRIVER))?;
-        let claim = spec.claim_ref.as_ref()?;
-        Some((claim.namespace.clone()?, claim.name.clone()?))
-    };
-    let claims: HashSet<_> = engine.store.list().iter().filter_map(claim_of).collect();
-    move |pod| {
-        spec_of(pod).volumes.iter().flatten().any(|volume| {
-            let is_ours = |claim| claims.contains(&(pod.namespace().to_owned(), claim));
-            volume.csi.iter().any(|csi| csi.driver == DRIVER)
-                || claim_name(pod, volume).is_some_and(is_ours)
-        })
-    }
-}
-
-/// Starts the driver on every node, if one of `pods` has a use for it. What an earlier process left
-/// on disk belongs to a pod that is still there.
-pub fn start_if_needed(engine: &Arc<Engine>, pods: &[Arc<Pod>]) {
-    let is_consumer = consumer_test(engine);
-    if !pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod)) {
-        return;
-    }
-    if let Err(error) = engine.nodes.iter().try_for_each(|node| start(engine, node)) {
-        let error = error.context(format!("the driver {DRIVER} cannot start"));
-        for pod in pods.iter().filter(|pod| is_consumer(pod)) {
-            engine.events.warn(&pod.key(), "FailedMount", &error);
+impl BuiltInDriver {
+    /// Starts the driver on every node, if one of `pods` has a use for it. What an earlier process
+    /// left on disk belongs to a pod that is still there.
+    pub fn start_if_needed(&self, nodes: &Nodes, pods: &[Arc<Pod>]) {
+        let is_consumer = mounter_consumers(&self.api.store);
+        if !pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod)) {
+            return;
+        }
+        let mut lacking =
+            nodes.iter().filter(|it| self.forecast.drivers.get(it.name(), DRIVER).is_err());
+        if let Err(error) = lacking.try_for_each(|node| self.start(node)) {
+            let error = error.context(format!("the driver {DRIVER} cannot start"));
+            for pod in pods.iter().filter(|pod| is_consumer(pod)) {
+                self.api.events.warn(&pod.key(), "FailedMount", &error);
+            }
         }
     }
+
+    fn start(&self, node: &LocalNode) -> Result<()> {
+        let paths = KubeletPaths { named: KUBELET_DIR.into(), real: node.kubelet_dir() };
+        let folder = paths.real.join("plugins").join(DRIVER);
+        let endpoint = folder.join("csi.sock");
+        state::create_private_dir(&folder)?;
+        let listener = socket::listen_anew(&endpoint).context("cannot make its socket")?;
+        if self.api.store.get::<CSIDriver>("", DRIVER).is_none() {
+            self.api.store.create(driver::csi_driver())?;
+        }
+        let backend = Arc::new(LocalBackend {
+            api: self.api.clone(),
+            forecast: self.forecast.clone(),
+            node: node.name().to_owned(),
+            node_thread: Handle::current(),
+        });
+        let (report_start, started) = mpsc::channel();
+        let serve = async move {
+            let service = MounterService::start(backend.clone(), backend.node.clone(), paths);
+            let tell = |result| report_start.send(result).or_debug("report the driver's start");
+            let Ok(service) = service.map_err(|error| tell(Err(error))) else { return };
+            tell(Ok(()));
+            let Err(error) = service.serve(listener).await;
+            report::warning(format_args!("the driver {DRIVER} takes no more calls: {error}"));
+            // Its volumes still have to be healed.
+            std::future::pending().await
+        };
+        let (executor, gone) = (Executor::new()?, self.gone.clone());
+        let thread = std::thread::Builder::new().name("mounters".into());
+        thread.spawn(move || executor.run(gone.run_until_cancelled(serve)))?;
+        started.recv()??;
+        self.forecast.drivers.add_built_in(node.name(), DRIVER, endpoint);
+        Ok(())
+    }
 }
 
-fn start(engine: &Arc<Engine>, node: &Node) -> Result<()> {
-    if engine.drivers.get(node.name(), DRIVER).is_ok() {
-        return Ok(());
-    }
-    let name = node.name().to_owned();
-    let real_kubelet_dir = node.host.files.locate(Path::new(KUBELET_DIR));
-    let folder = real_kubelet_dir.join("plugins").join(DRIVER);
-    let endpoint = folder.join("csi.sock");
-    state::create_private_dir(&folder)?;
-    let _ = std::fs::remove_file(&endpoint);
-    let listener = socket::listen(&endpoint).context("cannot make its socket")?;
-    if engine.store.get::<CSIDriver>("", DRIVER).is_none() {
-        engine.store.create(mounter::csi_driver())?;
-    }
-    let host = Arc::new(Host { engine: Arc::downgrade(engine), node: name.clone() });
-    let kubelet_dir = KUBELET_DIR.into();
-    let driver =
-        Driver::start(host, mounter::Node { name: name.clone(), kubelet_dir, real_kubelet_dir })?;
-    engine.drivers.add_built_in(&name, DRIVER, endpoint);
-    tokio::spawn(async move {
-        let Err(error) = driver.serve(listener).await;
-        report::warning(format_args!("the driver {DRIVER} has stopped: {error}"));
-    });
-    Ok(())
-}
-
-struct Host {
-    engine: Weak<Engine>,
+struct LocalBackend {
+    api: Arc<ApiServer>,
+    forecast: Forecast,
     node: String,
+    node_thread: Handle,
 }
 
-impl Host {
-    fn engine(&self) -> Result<Arc<Engine>> {
-        self.engine.upgrade().context("the node is gone")
+impl LocalBackend {
+    /// Makes a change to the store on the node's thread, where all changes are made.
+    fn change(
+        &self,
+        change: impl FnOnce(&ApiServer) -> Result<()> + Send + 'static,
+    ) -> BoxFuture<'_, Result<()>> {
+        let api = self.api.clone();
+        async move { self.node_thread.spawn(async move { change(&api) }).await? }.boxed()
+    }
+}
+
+impl Backend for LocalBackend {
+    fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
+        let readable = self.api.store.ensure_readable(&Key::new(Kind::Mounter, "", name));
+        ready(readable.map(|()| self.api.store.get("", name))).boxed()
     }
 
-    fn create(&self, mut pod: Pod) -> Result<()> {
-        let engine = self.engine()?;
-        // A consumer that is stopping may still need a new utility, for its last writes.
-        let is_consumer = consumer_test(&engine);
-        let has_consumer = || engine.store.list::<Pod>().iter().any(|it| is_consumer(it));
-        ensure!(!engine.is_closing() || has_consumer(), "the node is being taken down");
+    fn create_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
         // A pod with such an owner is background work.
         pod.metadata.owner_references = Some(vec![OwnerReference {
             api_version: "v1".to_owned(),
@@ -115,65 +127,69 @@ impl Host {
         let spec = pod.spec.get_or_insert_default();
         spec.node_name = Some(self.node.clone());
         manifest::default_pod(spec);
-        engine.store.create(pod)
-    }
-}
-
-impl mounter::Host for Host {
-    fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
-        ready(self.engine().map(|engine| engine.store.get("", name))).boxed()
-    }
-
-    fn start_pod(&self, pod: Pod) -> BoxFuture<'_, Result<()>> {
-        ready(self.create(pod)).boxed()
+        self.change(|api| {
+            // A consumer that is stopping may still need a new utility, for its last writes.
+            let is_consumer = mounter_consumers(&api.store);
+            let has_consumer = || api.store.list::<Pod>().iter().any(|it| is_consumer(it));
+            ensure!(!api.is_closing() || has_consumer(), "the node is being taken down");
+            api.store.create(pod)
+        })
     }
 
     fn watch_pod<'a>(&'a self, name: &'a str, is_done: PodObserver<'a>) -> BoxFuture<'a, ()> {
         async move {
-            let Ok(engine) = self.engine() else { return };
-            let mut changes = engine.store.watch(&[Kind::Pod]).and(&engine.waits.changed);
-            while !is_done(observe(&engine, name).as_deref()) {
+            let mut changes = self.api.store.watch(&[Kind::Pod]).and(&self.forecast.waits.changed);
+            while !is_done(observe(&self.forecast, name).as_deref()) {
                 changes.next().await;
             }
         }
         .boxed()
     }
 
-    fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
-        let key = Key::new(Kind::Pod, NAMESPACE, name);
-        ready(self.engine().and_then(|engine| engine.delete(&key, None))).boxed()
+    fn pods(&self) -> BoxFuture<'_, Vec<Arc<Pod>>> {
+        let mut pods = self.api.store.list::<Pod>();
+        pods.retain(|pod| {
+            is_mounter_pod(pod) && spec_of(pod).node_name.as_ref() == Some(&self.node)
+        });
+        ready(pods).boxed()
     }
 
-    fn record(&self, Event { what, consumer, message, .. }: Event<'_>) {
-        let Ok(engine) = self.engine() else { return };
+    fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
+        let key = Key::new(Kind::Pod, NAMESPACE, name);
+        self.change(move |api| api.delete(&key, None))
+    }
+
+    fn record(&self, Event { kind, consumer, message, .. }: Event<'_>) {
+        use EventKind::{Healed, MountFailed, Mounted, Refused, Unmounted};
         let key = Key::new(Kind::Pod, &consumer.namespace, &consumer.name);
-        match what {
+        match kind {
             // The pod has the answer to its request.
-            What::Mounted(_) | What::Unmounted | What::Refused | What::MountFailed => {}
-            What::Healed(_) => {
+            Mounted(_) | Unmounted | Refused | MountFailed => tracing::debug!("{key}: {message}"),
+            Healed(_) => {
                 report::notice(format_args!("{key}: {message}"));
-                engine.events.normal(&key, what.reason(), message);
+                self.api.events.normal(&key, kind.reason(), message);
             }
-            _ => engine.events.warn(&key, what.reason(), message),
+            _ => self.api.events.warn(&key, kind.reason(), message),
         }
     }
 }
 
-/// The pod. If it waits for what nothing here could bring, it counts as failed, so that the cause
+/// Returns a mounter pod. If it waits for what nothing here could bring, it counts as failed, so that the cause
 /// reaches its consumer.
-fn observe(engine: &Engine, name: &str) -> Option<Arc<Pod>> {
-    let mut pod = engine.store.get::<Pod>(NAMESPACE, name)?;
+fn observe(forecast: &Forecast, name: &str) -> Option<Arc<Pod>> {
+    let mut pod = forecast.store.get::<Pod>(NAMESPACE, name)?;
     let key = pod.key();
-    let mut waits = engine.waits.of(&key).into_iter();
+    let mut waits = forecast.waits.of(&key).into_iter();
     let lost = waits.find(|(step, wait)| {
         wait.failed
             && !matches!(step, Step::Image(_) | Step::Undo)
-            && !engine.has_prospect(&key, wait)
+            && !forecast.can_progress(&key, wait)
     });
     if let Some((step, wait)) = lost {
         let status = Arc::make_mut(&mut pod).status.get_or_insert_default();
         status.phase = Some("Failed".to_owned());
-        (status.reason, status.message) = (Some(step.reason().to_owned()), Some(wait.message));
+        status.reason = Some(step.reason().to_owned());
+        status.message = Some(wait.message);
     }
     Some(pod)
 }

@@ -5,14 +5,16 @@ use std::io::{self, Write};
 use k8s_openapi::api::core::v1::Pod;
 use tokio_util::sync::CancellationToken;
 
-use super::control::is_foreground;
+use super::object::is_foreground;
 use crate::container::log::{Location, Log, Stream};
+use crate::log::OrLog;
 use crate::manifest::Resource;
 
 /// A line that is longer is broken, so that other containers' lines can pass.
 const LONGEST_LINE: usize = 1 << 20;
 const BATCH: usize = 64 << 10;
 
+#[derive(Clone)]
 pub struct Output {
     /// Whether each line starts with `[pod/container]`.
     pub prefix: bool,
@@ -20,8 +22,6 @@ pub struct Output {
     pub verbose: bool,
     /// Cancelled when nobody reads stdout any more.
     pub reader_gone: CancellationToken,
-    /// Cancelled when the run has failed for a cause of mountlet's own.
-    pub failed: CancellationToken,
 }
 
 impl Output {
@@ -101,7 +101,7 @@ impl Sink {
                 self.reader_gone.cancel();
             }
         } else {
-            let _ = io::stderr().write_all(text);
+            io::stderr().write_all(text).or_debug("copy a container's output to stderr");
         }
         text.clear();
     }

@@ -7,16 +7,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 
-use super::engine::{Engine, Options};
-use super::folder::{Folder, Tenure};
-use super::shutdown::Shutdown;
-use super::{prospects, sidecar};
+use super::abilities::is_driver_pod;
+use super::engine::Engine;
+use super::folder::{Folder, NodeLifetime};
+use super::role::Role;
+use super::settings::Options;
+use super::shutdown::Terms;
 use crate::manifest::{Kind, Object};
-use crate::state::{self, Keep, Root};
-use crate::volume::containers;
+use crate::state::{self, Keep, Root, record};
 use crate::{image, report};
 
-/// Nobody is waiting for the result of these pods, but a sidecar may want to unmount.
+/// The pods' grace period. Nobody waits for their result, but a sidecar may want to unmount.
 const GRACE_SECONDS: i64 = 2;
 const PATIENCE: Duration = Duration::from_secs(20);
 const DRIVERS: &str = "drivers.json";
@@ -27,14 +28,15 @@ pub enum Target {
     Serve,
 }
 
-/// Returns a line for each thing that was removed.
+/// Removes `target` and unused layers. Returns a line for each thing that was removed.
 pub async fn prune(root: &Root, target: Target) -> Result<Vec<String>> {
     let mut removed = match target {
         Target::KilledRuns => finish_killed_runs(root).await?,
         Target::Name(name) => {
-            remove(root, Tenure::Named(name.clone()), &format!("the run named {name}")).await?
+            remove(root, NodeLifetime::Named(name.clone()), &format!("the run named {name}"))
+                .await?
         }
-        Target::Serve => remove(root, Tenure::Lasting, "the node of serve").await?,
+        Target::Serve => remove(root, NodeLifetime::Lasting, "the node of serve").await?,
     };
     let pruned = image::Store::new(root).prune()?;
     if pruned.layers + pruned.leftovers > 0 {
@@ -46,21 +48,21 @@ pub async fn prune(root: &Root, target: Target) -> Result<Vec<String>> {
     Ok(removed)
 }
 
-/// A run that cannot be finished now is reported, and holds up nothing else.
+/// Finishes the teardown of killed runs. One that fails is reported, and holds up nothing else.
 pub(super) async fn finish_killed_runs(root: &Root) -> Result<Vec<String>> {
     let mut finished = Vec::new();
-    for tenure in Tenure::all(root)? {
-        let dir = tenure.dir(root);
+    for lifetime in NodeLifetime::all(root)? {
+        let dir = lifetime.dir(root);
         let is_at_rest = || {
             !dir.join("live/memory/boot").exists()
                 && state::list(&dir.join("pods")).is_ok_and(|pods| pods.is_empty())
         };
-        let keep_claims = match tenure {
-            Tenure::ThrowAway(_) => false,
-            Tenure::Named(_) if !is_at_rest() => true,
+        let keep_claims = match lifetime {
+            NodeLifetime::ThrowAway(_) => false,
+            NodeLifetime::Named(_) if !is_at_rest() => true,
             _ => continue,
         };
-        let Some(folder) = Folder::lock(root, &tenure)? else { continue };
+        let Some(folder) = Folder::lock(root, &lifetime)? else { continue };
         match finish(root, folder, keep_claims).await {
             Ok(()) => finished.push(format!("finished the teardown of {}", dir.display())),
             Err(error) => {
@@ -71,12 +73,12 @@ pub(super) async fn finish_killed_runs(root: &Root) -> Result<Vec<String>> {
     Ok(finished)
 }
 
-async fn remove(root: &Root, tenure: Tenure, what: &str) -> Result<Vec<String>> {
-    if !tenure.dir(root).exists() {
+async fn remove(root: &Root, lifetime: NodeLifetime, what: &str) -> Result<Vec<String>> {
+    if !lifetime.dir(root).exists() {
         report::notice(format_args!("{what} does not exist"));
         return Ok(Vec::new());
     }
-    let Some(folder) = Folder::lock(root, &tenure)? else {
+    let Some(folder) = Folder::lock(root, &lifetime)? else {
         bail!("{what} is running; stop it first")
     };
     finish(root, folder, false).await?;
@@ -84,23 +86,28 @@ async fn remove(root: &Root, tenure: Tenure, what: &str) -> Result<Vec<String>> 
 }
 
 async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
-    let engine =
-        Engine::open(root, folder, &Options { keep_external_drivers: true, ..Options::default() })?;
-    if !keep_claims && engine.store.list::<Pod>().is_empty() {
-        let drivers: Vec<Object> =
-            state::read_json(&engine.folder.dir.join(DRIVERS))?.unwrap_or_default();
-        drivers.into_iter().try_for_each(|object| engine.apply(object).map(drop))?;
+    let options = Options { keep_external_drivers: true, ..Options::default() };
+    let engine = Engine::open(root, folder, &options, Role::Prune)?;
+    let api = engine.api();
+    let is_to_go: fn(_) -> _ = if keep_claims { |kind| kind == Some(Kind::Pod) } else { |_| true };
+    api.store.give_up_set_aside(is_to_go, &root.path().join("set-aside"))?;
+    if !keep_claims && api.store.list::<Pod>().is_empty() {
+        let consequence = "the run's drivers are not started, so they may keep its volumes";
+        let drivers = record::read_or_set_aside(&engine.folder().dir.join(DRIVERS), consequence)?;
+        let drivers: Vec<Object> = drivers.unwrap_or_default();
+        drivers.into_iter().try_for_each(|object| api.apply(object).map(drop))?;
     }
     // A driver outside any pod may be gone by now; what needs it is reported in its turn.
     let started = engine.start().await;
     let wound_up = engine
-        .wind_up(Shutdown { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE })
+        .shutdown()
+        .wind_up(Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE })
         .await;
     engine.dismantle()?;
     wound_up
         .map_err(|error| started.err().unwrap_or(error))
         .context("not every volume could be released")?;
-    if keep_claims { engine.folder.unlock() } else { engine.folder.remove() }
+    if keep_claims { engine.folder().unlock() } else { engine.folder().remove() }
 }
 
 /// Keeps what it takes to start a named run's drivers again, since only they can delete its volumes.
@@ -108,16 +115,18 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
     let is_driver = |object: &Object| {
         let Some((spec, _)) = object.pod_spec() else { return false };
         let pod = Pod { spec: Some(spec.clone()), ..Pod::default() };
-        prospects::registrars(&pod) > 0 || containers(spec).any(sidecar::is_skipped)
+        is_driver_pod(&pod)
     };
     let is_setting =
         |object: &Object| matches!(object.kind(), Kind::ConfigMap | Kind::Secret | Kind::CSIDriver);
     let has_csi =
         |volume: &PersistentVolume| volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some());
-    if !objects.iter().any(is_driver) || !engine.store.list().iter().any(|volume| has_csi(volume)) {
+    if !objects.iter().any(is_driver)
+        || !engine.api().store.list().iter().any(|volume| has_csi(volume))
+    {
         return Ok(());
     }
     let kept: Vec<&Object> =
         objects.iter().filter(|object| is_driver(object) || is_setting(object)).collect();
-    state::write_json(&engine.folder.dir.join(DRIVERS), &kept, Keep::Reboot)
+    state::write_json(&engine.folder().dir.join(DRIVERS), &kept, Keep::Reboot)
 }

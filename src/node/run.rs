@@ -9,14 +9,19 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::control::{self, has_finished, is_foreground, phase};
-use super::doubts::{Doubts, Lost};
-use super::engine::{Engine, Options};
-use super::folder::{Folder, Tenure};
+use super::api_server::NO_GRACE;
+use super::engine::Engine;
+use super::folder::{Folder, NodeLifetime};
+use super::forecast::Forecast;
+use super::object::{has_finished, is_deleting, is_foreground, phase};
 use super::output::Output;
-use super::shutdown::Shutdown;
+use super::pod::Workers;
+use super::role::Role;
+use super::settings::Options;
+use super::shutdown::Terms;
+use super::stalls::{Stall, StallDetector};
 use super::waits::Step;
-use super::{prune, sidecar};
+use super::{prune, sidecar, workloads};
 use crate::linux::signal::Interrupts;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::pending::Awaited;
@@ -39,13 +44,13 @@ pub struct Run {
     pub verbose: bool,
 }
 
-/// Returns the exit code. An error is mountlet's own failure.
+/// Runs the objects, and returns the exit code. An error is mountlet's own failure.
 pub async fn run(root: &Root, run: Run) -> Result<u8> {
     prune::finish_killed_runs(root).await?;
     let mut interrupts = Interrupts::new()?;
-    let tenure = run.name.clone().map_or_else(Tenure::throw_away, Tenure::Named);
+    let lifetime = run.name.clone().map_or_else(NodeLifetime::throw_away, NodeLifetime::Named);
     let folder = loop {
-        match (Folder::lock(root, &tenure)?, &run.name) {
+        match (Folder::lock(root, &lifetime)?, &run.name) {
             (Some(folder), _) => break folder,
             (None, Some(name)) => {
                 bail!("another run is using the name {name}; wait for it, or choose another")
@@ -54,24 +59,28 @@ pub async fn run(root: &Root, run: Run) -> Result<u8> {
             (None, None) => tokio::task::yield_now().await,
         }
     };
-    let engine = Engine::open(root, folder, &run.options)?;
+    let (reader_gone, failed) = (CancellationToken::new(), CancellationToken::new());
+    let prefix = run.prefix && count_containers(&run.objects) > 1;
+    let output = Output { prefix, verbose: run.verbose, reader_gone: reader_gone.clone() };
+    let role = Role::Run { output, failed: failed.clone() };
+    let engine = Engine::open(root, folder, &run.options, role)?;
     let outcome = tokio::select! {
-        outcome = attend(&engine, &run) => outcome,
+        outcome = attend(&engine, &run, &reader_gone) => outcome,
         number = interrupts.next() => Ok(if foreground(&run.objects).next().is_some() { 128 + number } else { 0 }),
     };
     if let Err(error) = &outcome {
         // Said now, since the teardown can take a grace period.
         report::error(error);
-        engine.output.get().inspect(|output| output.failed.cancel());
+        failed.cancel();
     }
 
-    let how =
-        Shutdown { keep_claims: run.name.is_some(), grace: None, patience: run.start_timeout };
+    let terms = Terms { keep_claims: run.name.is_some(), grace: None, patience: run.start_timeout };
+    let shutdown = engine.shutdown();
     let wound_up = tokio::select! {
-        result = engine.wind_up(how) => result,
+        result = shutdown.wind_up(terms) => result,
         _ = interrupts.next() => {
             report::notice("interrupted again: killing the pods");
-            hurry(&engine, how, &mut interrupts).await?
+            hurry(&engine, terms, &mut interrupts).await?
         }
     };
     if run.name.is_some() {
@@ -81,13 +90,14 @@ pub async fn run(root: &Root, run: Run) -> Result<u8> {
     Ok(outcome.unwrap_or(OWN_FAILURE))
 }
 
-/// The outer error leaves the node for `prune`.
-async fn hurry(engine: &Engine, how: Shutdown, interrupts: &mut Interrupts) -> Result<Result<()>> {
-    for pod in engine.store.list::<Pod>().iter().filter(|pod| control::is_deleting(&***pod)) {
-        engine.delete(&pod.key(), Some(0))?;
+/// Winds up with no grace period. The outer error leaves the node for `prune`.
+async fn hurry(engine: &Engine, terms: Terms, interrupts: &mut Interrupts) -> Result<Result<()>> {
+    for pod in engine.api().store.list::<Pod>().iter().filter(|pod| is_deleting(&***pod)) {
+        engine.api().delete(&pod.key(), Some(NO_GRACE))?;
     }
+    let shutdown = engine.shutdown();
     tokio::select! {
-        result = engine.wind_up(Shutdown { grace: Some(0), patience: Duration::from_secs(5), ..how }) => Ok(result),
+        result = shutdown.wind_up(Terms { grace: Some(NO_GRACE), patience: Duration::from_secs(5), ..terms }) => Ok(result),
         _ = interrupts.next() => bail!("the teardown was interrupted; `mountlet prune` finishes it"),
     }
 }
@@ -96,40 +106,31 @@ fn foreground(objects: &[Object]) -> impl Iterator<Item = &Object> {
     objects.iter().filter(|object| matches!(object, Object::Pod(_) | Object::Job(_)))
 }
 
-async fn attend(engine: &Arc<Engine>, run: &Run) -> Result<u8> {
-    let reader_gone = CancellationToken::new();
-    let prefix = run.prefix && count_containers(&run.objects) > 1;
-    let _ = engine.output.set(Output {
-        prefix,
-        verbose: run.verbose,
-        reader_gone: reader_gone.clone(),
-        failed: CancellationToken::new(),
-    });
+/// Applies the objects, and waits for the result.
+async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken) -> Result<u8> {
+    let forecast = engine.forecast();
     announce(run);
     for object in &run.objects {
-        engine.apply(object.clone())?;
+        engine.api().apply(object.clone())?;
     }
     engine.start().await?;
 
     let mut unfinished: Vec<Key> = foreground(&run.objects).map(Object::key).collect();
     let (ends_by_itself, mut code) = (!unfinished.is_empty(), 0);
-    let mut changes = engine
-        .store
-        .watch(&[Kind::Pod, Kind::Job])
-        .and(&engine.waits.changed)
-        .and(&engine.drivers.changed)
-        .paced(&engine.store);
-    let mut doubts = Doubts::default();
+    let Forecast { store, waits, drivers, .. } = forecast;
+    let changes = store.watch(&[Kind::Pod, Kind::Job]).and(&waits.changed).and(&drivers.changed);
+    let mut changes = changes.paced(store);
+    let mut stalls = StallDetector::default();
     loop {
         unfinished.retain(|key| {
-            let ended = engine.store.object(key).and_then(|object| result_of(&object));
+            let ended = store.object(key).and_then(|object| result_of(&object));
             code = if code == 0 { ended.unwrap_or(0) } else { code };
             ended.is_none()
         });
         if ends_by_itself && unfinished.is_empty() {
             return Ok(code);
         }
-        let due = review_waits(engine, &mut doubts, run.start_timeout, ends_by_itself)?;
+        let due = review_waits(forecast, &mut stalls, run, ends_by_itself)?;
         tokio::select! {
             () = changes.next_before(due) => {}
             () = reader_gone.cancelled() => return Ok(128 + libc::SIGPIPE as u8),
@@ -169,13 +170,13 @@ fn announce(run: &Run) {
     }
 }
 
-/// The exit code of a Pod or Job that has ended. A failure is reported.
+/// Returns the exit code of a Pod or Job that has ended. A failure is reported.
 fn result_of(object: &Object) -> Option<u8> {
     let (code, cause) = match object {
-        Object::Job(job) => control::job_outcome(job)?,
+        Object::Job(job) => workloads::job_outcome(job)?,
         Object::Pod(pod) if phase(pod) == "Succeeded" => return Some(0),
         Object::Pod(pod) if has_finished(pod) => {
-            let failed = control::exit_code(pod);
+            let failed = workloads::exit_code(pod);
             let own = pod
                 .status
                 .as_ref()
@@ -205,43 +206,44 @@ fn result_of(object: &Object) -> Option<u8> {
 /// Tells the user what pods wait for, and fails if one that the run needs will never start.
 /// Returns when to look again.
 fn review_waits(
-    engine: &Engine,
-    doubts: &mut Doubts,
-    patience: Duration,
+    forecast: &Forecast,
+    stalls: &mut StallDetector,
+    run: &Run,
     has_foreground: bool,
 ) -> Result<Option<Instant>> {
-    let mut waits = engine.waits.all();
+    let mut waits = forecast.waits.all();
     waits.retain(|(key, step, _)| key.kind == Kind::Pod && *step != Step::Undo);
     let mut due = Vec::new();
     for (key, _, wait) in waits.iter().filter(|(_, step, _)| !matches!(step, Step::Restart(_))) {
         match wait.since + WORTH_A_NOTICE {
             _ if wait.awaited == Some(Awaited::Retry) => {}
             soon if soon > Instant::now() => due.push(soon),
-            _ if engine.has_prospect(key, wait) => {
-                doubts.mention(key, &format!("waiting: {}", wait.message), report::notice)
+            _ if forecast.can_progress(key, wait) => {
+                stalls.mention(key, &format!("waiting: {}", wait.message), report::notice)
             }
             _ => {}
         }
     }
-    let (lost, next) = doubts.judge(engine, waits, patience);
-    let is_needed = |lost: &Lost| {
-        let pod = engine.store.get::<Pod>(&lost.key.namespace, &lost.key.name);
+    let (stall, next) = stalls.detect(forecast, waits, run.start_timeout);
+    let is_needed = |stall: &Stall| {
+        let pod = forecast.store.get::<Pod>(&stall.key.namespace, &stall.key.name);
         !has_foreground || pod.is_some_and(|pod| is_foreground(&pod))
     };
-    let (needed, others): (Vec<Lost>, Vec<Lost>) = lost.into_iter().partition(is_needed);
-    for Lost { key, wait, .. } in others {
-        doubts.mention(&key, &wait.message, report::warning);
+    let (needed, others): (Vec<Stall>, Vec<Stall>) = stall.into_iter().partition(is_needed);
+    for Stall { key, wait, .. } in others {
+        stalls.mention(&key, &wait.message, report::warning);
     }
-    let Some(Lost { key, wait, timed_out }) = needed.into_iter().next() else {
+    let Some(Stall { key, wait, timed_out }) = needed.into_iter().next() else {
         return Ok(due.into_iter().chain(next).min());
     };
-    if timed_out || wait.awaited.is_some_and(|awaited| !matches!(awaited, Awaited::Object)) {
-        show_background_output(engine);
+    let may_be_a_drivers_fault = timed_out || wait.awaited.is_some_and(|it| it != Awaited::Object);
+    if may_be_a_drivers_fault && !run.verbose {
+        show_background_output(&forecast.workers);
     }
     Err(if timed_out {
         anyhow!(
             "{key} did not start within the --start-timeout of {}: {}",
-            humantime::format_duration(patience),
+            humantime::format_duration(run.start_timeout),
             wait.message
         )
     } else {
@@ -249,12 +251,9 @@ fn review_waits(
     })
 }
 
-/// A driver's own words are often the best account of why a volume did not come.
-fn show_background_output(engine: &Engine) {
-    if engine.output.get().is_some_and(|output| output.verbose) {
-        return;
-    }
-    for worker in engine.all_workers() {
+/// Shows what background pods said last, which is often why a volume did not come.
+fn show_background_output(workers: &Workers) {
+    for worker in workers.all() {
         let pod = worker.pod();
         for container in containers(spec_of(&pod)).filter(|_| !is_foreground(&pod)) {
             let attempts = worker.attempts(&container.name).into_iter().rev();

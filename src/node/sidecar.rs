@@ -6,65 +6,46 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as api, Pod};
 
-use super::control::has_finished;
-use super::engine::Engine;
-use super::pod;
+use super::env;
+use super::local_node::Nodes;
+use super::object::has_finished;
 use crate::linux::path;
-use crate::manifest::Resource;
+use crate::manifest::{Resource, SidecarKind};
+use crate::store::Store;
 use crate::volume::csi::{Role, Sidecar};
 use crate::volume::{KUBELET_DIR, containers, spec_of};
 
-/// The last part of an image's name, without a prefix `csi-`, `external-` or `ose-`.
-const SKIPPED: [&str; 8] = [
-    "provisioner",
-    "attacher",
-    "resizer",
-    "snapshotter",
-    "snapshot-controller",
-    "health-monitor-controller",
-    "health-monitor-agent",
-    "snapshot-metadata",
-];
-
-fn kind(container: &api::Container) -> Option<&str> {
-    let name =
-        container.image.as_deref()?.split('@').next()?.rsplit('/').next()?.split(':').next()?;
-    let bare =
-        name.trim_start_matches("ose-").trim_start_matches("csi-").trim_start_matches("external-");
-    // An image that is only called `provisioner` could be anything.
-    (SKIPPED.contains(&bare) && (bare != name || name == "snapshot-controller")).then_some(bare)
-}
-
 pub fn is_skipped(container: &api::Container) -> bool {
-    kind(container).is_some()
+    SidecarKind::of(container).is_some_and(SidecarKind::is_controller)
 }
 
-pub fn of_pods(engine: &Engine, pods: &[Arc<Pod>]) -> Vec<Sidecar> {
+/// Returns the settings of each provisioner and attacher in `pods`.
+pub fn of_pods(store: &Store, nodes: &Nodes, pods: &[Arc<Pod>]) -> Vec<Sidecar> {
     let live = pods.iter().filter(|pod| !has_finished(pod));
     live.flat_map(|pod| {
-        containers(spec_of(pod)).filter_map(|container| read(engine, pod, container))
+        containers(spec_of(pod)).filter_map(|container| read(store, nodes, pod, container))
     })
     .collect()
 }
 
-fn read(engine: &Engine, pod: &Pod, container: &api::Container) -> Option<Sidecar> {
-    let role = match kind(container)? {
-        "provisioner" => Role::Provisioner,
-        "attacher" => Role::Attacher,
+fn read(store: &Store, nodes: &Nodes, pod: &Pod, container: &api::Container) -> Option<Sidecar> {
+    let role = match SidecarKind::of(container)? {
+        SidecarKind::Provisioner => Role::Provisioner,
+        SidecarKind::Attacher => Role::Attacher,
         _ => return None,
     };
-    let env = pod::environment(&engine.store, pod, container).unwrap_or_default();
+    let env = env::of(store, pod, container).unwrap_or_default();
     let words = container.command.iter().chain(&container.args).flatten();
     let words: Vec<String> =
-        words.map(|word| pod::expand(word, |name| env.get(name).cloned())).collect();
+        words.map(|word| env::expand(word, |name| env.get(name).cloned())).collect();
     let address = flag(&words, "csi-address", false).unwrap_or("/run/csi/socket");
     let node_path = on_node(pod, container, &path::clean(address.trim_start_matches("unix:")))?;
-    let node = spec_of(pod).node_name.as_deref().and_then(|name| engine.node(name));
+    let node = spec_of(pod).node_name.as_deref().and_then(|name| nodes.get(name));
     Some(Sidecar {
         pod_uid: pod.uid().to_owned(),
         role,
         node: node.map(|node| node.name().to_owned()),
-        socket: node.and_then(|node| node.host.files.real(&node_path).ok()),
+        socket: node.and_then(|node| node.context.files.real(&node_path).ok()),
         timeout: flag(&words, "timeout", false)
             .and_then(|text| humantime::parse_duration(text).ok()),
         extra_create_metadata: matches!(
@@ -110,26 +91,6 @@ fn on_node(pod: &Pod, container: &api::Container, inside: &Path) -> Option<PathB
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn sidecars_are_known_by_the_end_of_their_name() {
-        for (image, skipped) in [
-            ("registry.k8s.io/sig-storage/csi-provisioner:v5.2.0", true),
-            ("mirror.example:5000/a/b/csi-attacher@sha256:00", true),
-            ("public.ecr.aws/eks-distro/kubernetes-csi/external-resizer:v1", true),
-            ("csi-external-health-monitor-controller", true),
-            ("snapshot-controller:v8", true),
-            ("csi-provisioner/driver:v1", false),
-            ("my/provisioner", false),
-            ("csi-node-driver-registrar", false),
-        ] {
-            assert_eq!(
-                is_skipped(&api::Container { image: Some(image.into()), ..Default::default() }),
-                skipped,
-                "{image}"
-            );
-        }
-    }
 
     #[test]
     fn flags_are_read_as_go_reads_them() {

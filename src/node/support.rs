@@ -9,7 +9,7 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::{self as api, AppArmorProfile, PodSpec};
 use serde::Serialize;
 
-use super::{member, sidecar};
+use super::{local_node, sidecar};
 use crate::container::is_capability;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
@@ -43,8 +43,9 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
         let of_mounter = Mounter::from_object(&document.object).map(|it| it.spec.as_pod());
         let pod = document.object.pod_spec().or(of_mounter.as_ref().map(|pod| (pod, "spec")));
         let Some((spec, path)) = pod else { continue };
-        let selected =
-            nodes.iter().any(|node| member::selects(spec, &node.name, &member::labels(node)));
+        let selected = nodes
+            .iter()
+            .any(|node| local_node::selects(spec, &node.name, &local_node::labels(node)));
         if !selected && matches!(document.object, Object::DaemonSet(_)) {
             manifests
                 .notices
@@ -90,8 +91,18 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
 }
 
 fn is_for_windows(spec: &PodSpec) -> bool {
-    serde_json::to_string(&(&spec.os, &spec.node_selector, &spec.affinity))
-        .is_ok_and(|text| text.contains("windows"))
+    let is_os_label = |key: &str| ["kubernetes.io/os", "beta.kubernetes.io/os"].contains(&key);
+    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+    let required =
+        affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
+    let terms = required.into_iter().flat_map(|required| &required.node_selector_terms);
+    let rules = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    let by_affinity = rules.filter(|rule| is_os_label(&rule.key) && rule.operator == "In");
+    let by_selector = spec.node_selector.iter().flatten().filter(|(key, _)| is_os_label(key));
+    let mut systems = (spec.os.iter().map(|os| &os.name))
+        .chain(by_selector.map(|(_, system)| system))
+        .chain(by_affinity.flat_map(|rule| rule.values.iter().flatten()));
+    systems.any(|system| system == "windows")
 }
 
 /// The names of the fields that are set.

@@ -13,15 +13,17 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::create_public_dir;
 use crate::linux::{self, fd_path, mount, path, remove, walk};
+use crate::log::OrLog;
 use crate::manifest::Propagation;
 use crate::manifest::kind_config::ExtraMount;
-use crate::state::{self, Keep};
+use crate::state::{self, Keep, record};
 use crate::volume::escape::{Escape, Ledger};
 use crate::volume::{self, KUBELET_DIR, NodeFiles};
 
 /// Relabelling one of these would break the host.
 const SYSTEM_FOLDERS: &str = "/ /bin /boot /dev /etc /home /lib /lib64 /media /mnt /opt /proc /root \
     /run /sbin /srv /sys /tmp /usr /usr/bin /usr/lib /usr/lib64 /usr/local /usr/sbin /var /var/lib /var/log";
+const RECORD: &str = "mounts.json";
 const CONTAINER_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
 
 pub struct Tree<'a> {
@@ -48,7 +50,7 @@ impl Tree<'_> {
     /// Mounts what is missing, and unmounts what is no longer wanted.
     pub fn converge(&self, wanted: &[ExtraMount]) -> Result<()> {
         state::create_private_dir(&self.scratch)?;
-        let mut placed: Vec<Placed> = match state::read_json(&self.record())? {
+        let mut placed: Vec<Placed> = match read_record(&self.scratch)? {
             Some(placed) => placed,
             None => self.mount_basics().map(|()| Vec::new())?,
         };
@@ -81,12 +83,14 @@ impl Tree<'_> {
 
     /// Takes back what escaped to the host. The rest goes when the engine's folder is unmounted.
     pub fn release(&self) -> Result<()> {
-        let placed: Vec<Placed> = state::read_json(&self.record())?.unwrap_or_default();
+        let consequence = "mounts that escaped to the host may stay; `mountlet doctor` finds them";
+        let placed: Vec<Placed> =
+            record::read_or_set_aside(&self.record(), consequence)?.unwrap_or_default();
         placed.iter().rev().try_for_each(|each| self.ledger.release(&each.owner))
     }
 
     fn record(&self) -> PathBuf {
-        self.scratch.join("mounts.json")
+        self.scratch.join(RECORD)
     }
 
     fn mount_basics(&self) -> Result<()> {
@@ -196,13 +200,22 @@ impl Tree<'_> {
             && fs::remove_dir(&placed.target).is_err()
             && fs::metadata(&placed.target).is_ok_and(|file| file.is_file() && file.len() == 0)
         {
-            let _ = fs::remove_file(&placed.target);
+            fs::remove_file(&placed.target).or_warn("remove the mount point of an extra mount");
         }
         Ok(())
     }
 }
 
-/// The real path of an extra mount's hostPath, once it is fit for use.
+/// Returns the extra mounts that the tree with this scratch folder has now.
+pub fn placed_mounts(scratch: &Path) -> Result<Vec<ExtraMount>> {
+    Ok(read_record(scratch)?.into_iter().flatten().map(|placed| placed.mount).collect())
+}
+
+fn read_record(scratch: &Path) -> Result<Option<Vec<Placed>>> {
+    record::read(&scratch.join(RECORD), "delete the node's pods, and restart mountlet")
+}
+
+/// Returns the real path of an extra mount's hostPath, once it is fit for use.
 fn prepare_source(mount: &ExtraMount) -> Result<PathBuf> {
     // As under Docker.
     if !mount.host_path.exists() {

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Store;
+use crate::log::OrLog;
 
 /// A pass over this many objects costs too little to be held back.
 const FEW: usize = 32;
@@ -29,7 +30,7 @@ impl Changes {
         self
     }
 
-    /// For a caller that goes through all objects after each change. The more there are, the more
+    /// Slows a subscriber that goes through all objects after each change. The more there are, the more
     /// changes are gathered for one pass, or the cost would be the square of their number.
     pub fn paced(self, store: &Arc<Store>) -> Self {
         Self { pace: Some((store.clone(), Instant::now())), ..self }
@@ -62,6 +63,6 @@ impl Changes {
             return std::future::pending().await;
         }
         let waits = self.sources.iter_mut().map(|source| Box::pin(source.changed()));
-        let _ = futures_util::future::select_all(waits).await;
+        futures_util::future::select_all(waits).await.0.or_debug("follow a source of changes");
     }
 }

@@ -1,6 +1,9 @@
 //! The objects of a node: in memory, and one file each so that they outlive the process.
 
 mod changes;
+mod set_aside;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,7 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
@@ -19,15 +22,19 @@ use tokio::sync::watch;
 
 pub use changes::Changes;
 
+use crate::log::OrLog;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::pending::Awaited;
-use crate::state::{self, Keep};
+use crate::state::{self, Keep, record};
+use set_aside::SetAside;
 
 /// A file that holds room on the disk, so that the pod that has filled it can still be deleted.
 const RESERVE: &str = "reserve";
 const RESERVE_BYTES: u64 = 1 << 20;
 
+/// Any thread may read it. Only the node's own thread changes it, and waits for the disk there.
 pub struct Store {
+    set_aside: SetAside,
     entries: Mutex<BTreeMap<Key, Entry>>,
     changes: BTreeMap<Kind, watch::Sender<()>>,
     folders: Folders,
@@ -50,18 +57,61 @@ struct Entry {
 }
 
 impl Store {
+    /// Reads all objects. One that cannot be read is set aside, with a warning.
     pub fn open(folders: Folders) -> Result<Self> {
-        let mut entries = BTreeMap::new();
-        for folder in [&folders.disk, &folders.memory] {
-            for file in state::list(folder)? {
-                if file.extension().is_some_and(|extension| extension == "json") {
-                    let entry: Option<Entry> = state::read_json(&file)?;
-                    entries.extend(entry.map(|entry| (entry.object.key(), entry)));
-                }
+        let (mut entries, set_aside) = (BTreeMap::new(), SetAside::default());
+        let mut files = [state::list(&folders.disk)?, state::list(&folders.memory)?].concat();
+        files.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
+        for file in files {
+            match record::read::<Entry>(&file, set_aside::cure(&file)) {
+                Ok(entry) => entries.extend(entry.map(|entry| (entry.object.key(), entry))),
+                Err(error) => set_aside.add(file, &error),
             }
         }
         let changes = Kind::ALL.iter().map(|&kind| (kind, watch::Sender::new(()))).collect();
-        Ok(Self { entries: Mutex::new(entries), changes, folders })
+        Ok(Self { set_aside, entries: Mutex::new(entries), changes, folders })
+    }
+
+    pub fn has_set_aside(&self, kind: Kind) -> bool {
+        self.set_aside.has_kind(kind)
+    }
+
+    /// Fails, with the cure, if the object is set aside.
+    pub fn ensure_readable(&self, key: &Key) -> Result<()> {
+        if !self.set_aside.is_empty()
+            && let Some(reason) = self.set_aside.reason(&self.file(key).0)
+        {
+            bail!("{key} is set aside: {reason}");
+        }
+        Ok(())
+    }
+
+    /// Fails, with the cure, if the object is set aside and a new one cannot take its place.
+    pub fn ensure_writable(&self, key: &Key) -> Result<()> {
+        let replaceable = self.set_aside.ensure_replaceable(&self.file(key).0);
+        replaceable.with_context(|| format!("{key} is set aside"))
+    }
+
+    /// Tells whether there is an object of this name, be it set aside.
+    pub fn knows(&self, key: &Key) -> bool {
+        self.object(key).is_some() || self.ensure_readable(key).is_err()
+    }
+
+    /// Tells whether the object with this uid exists, or may be one that is set aside.
+    pub fn may_exist(&self, key: &Key, uid: &str) -> bool {
+        match self.object(key) {
+            Some(object) => object.metadata().uid.as_deref() == Some(uid),
+            None => self.ensure_readable(key).is_err(),
+        }
+    }
+
+    /// Lets the objects of some kinds that are set aside count as deleted. Their files go to `folder`.
+    pub fn give_up_set_aside(
+        &self,
+        is_wanted: fn(Option<Kind>) -> bool,
+        folder: &Path,
+    ) -> Result<()> {
+        self.set_aside.give_up(is_wanted, folder)
     }
 
     pub fn object(&self, key: &Key) -> Option<Object> {
@@ -78,6 +128,7 @@ impl Store {
 
     /// As [`Store::get`], for an object that the caller has to wait for.
     pub fn require<T: Resource>(&self, namespace: &str, name: &str) -> Result<Arc<T>> {
+        self.ensure_readable(&Key::new(T::OBJECT_KIND, namespace, name))?;
         self.get(namespace, name).ok_or_else(|| {
             let kind = T::OBJECT_KIND;
             let place = if kind.is_namespaced() {
@@ -113,64 +164,72 @@ impl Store {
         let metadata = object.metadata_mut();
         metadata.uid.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
         metadata.creation_timestamp.get_or_insert_with(now);
-        self.commit(Entry { object, applied }, true)
+        self.commit(Entry { object, applied })
     }
 
     /// Changes an object, if it exists. The change is on disk when this returns.
     pub fn update<T: Resource>(&self, key: &Key, change: impl FnOnce(&mut T)) -> Result<()> {
-        self.change(key, true, typed(change))
+        self.update_object(key, typed(change))
     }
 
     /// As [`Store::update`], for an object of any kind.
     pub fn update_object(&self, key: &Key, change: impl FnOnce(&mut Object)) -> Result<()> {
-        self.change(key, true, change)
+        self.changed(key, change).map_or(Ok(()), |entry| self.commit(entry))
     }
 
     /// Changes an object in memory only, for a status that is worked out again after a restart.
     pub fn observe<T: Resource>(&self, key: &Key, change: impl FnOnce(&mut T)) {
-        // Only a write can fail.
-        let _ = self.change(key, false, typed(change));
+        if let Some(entry) = self.changed(key, typed(change)) {
+            self.publish(entry);
+        }
     }
 
-    /// Not atomic, since objects are changed on the engine's one thread.
-    fn change(&self, key: &Key, write: bool, change: impl FnOnce(&mut Object)) -> Result<()> {
-        let Some(mut entry) = self.entries.lock().get(key).cloned() else { return Ok(()) };
+    /// Returns a changed copy of an entry, unless the change has no effect.
+    fn changed(&self, key: &Key, change: impl FnOnce(&mut Object)) -> Option<Entry> {
+        let mut entry = self.entries.lock().get(key).cloned()?;
         let before = entry.object.clone();
         change(&mut entry.object);
-        if entry.object == before { Ok(()) } else { self.commit(entry, write) }
+        (entry.object != before).then_some(entry)
     }
 
-    fn commit(&self, entry: Entry, write: bool) -> Result<()> {
+    /// Writes an entry, and then shows it. No lock is held while the disk is waited for.
+    fn commit(&self, entry: Entry) -> Result<()> {
         let key = entry.object.key();
-        if write {
-            let (file, keep) = self.file(&key);
-            state::create_private_dir(file.parent().unwrap_or(Path::new("/")))?;
-            let save = || state::write_json(&file, &entry, keep);
-            let is_leaving = entry.object.metadata().deletion_timestamp.is_some();
-            save().or_else(|error| {
-                let freed = is_leaving && fs::remove_file(self.folders.disk.join(RESERVE)).is_ok();
-                if freed { save() } else { Err(error) }
-            })?;
-            if key.kind == Kind::Pod && keep == Keep::Reboot && !is_leaving {
-                self.reserve_room();
-            }
+        let (file, keep) = self.file(&key);
+        self.set_aside.make_way(&file)?;
+        state::create_private_dir(file.parent().unwrap_or(Path::new("/")))?;
+        let save = || record::write(&file, &entry, keep);
+        let is_leaving = entry.object.metadata().deletion_timestamp.is_some();
+        save().or_else(|error| {
+            let freed = is_leaving && fs::remove_file(self.folders.disk.join(RESERVE)).is_ok();
+            if freed { save() } else { Err(error) }
+        })?;
+        if key.kind == Kind::Pod && keep == Keep::Reboot && !is_leaving {
+            self.reserve_room();
         }
-        self.announce(key.kind);
-        self.entries.lock().insert(key, entry);
+        self.publish(entry);
         Ok(())
     }
 
-    /// Does nothing on a disk that is full already.
+    fn publish(&self, entry: Entry) {
+        let key = entry.object.key();
+        let kind = key.kind;
+        self.entries.lock().insert(key, entry);
+        self.announce(kind);
+    }
+
+    /// Makes the [`RESERVE`]. Does nothing on a disk that is full already.
     fn reserve_room(&self) {
         let path = self.folders.disk.join(RESERVE);
         if let Ok(file) = fs::File::options().append(true).create(true).mode(0o600).open(path) {
-            let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES);
+            rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)
+                .or_debug("reserve room");
         }
     }
 
     pub fn remove(&self, key: &Key) -> Result<()> {
         let (file, _) = self.file(key);
-        if file.exists() {
+        if self.object(key).is_some() && file.exists() {
             fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
         }
         self.entries.lock().remove(key);
@@ -178,7 +237,7 @@ impl Store {
         Ok(())
     }
 
-    /// A name may be longer than a file's can, so the file is named by a hash.
+    /// Returns an object's file. It is named by a hash, as a name may be longer than a file's can.
     fn file(&self, key: &Key) -> (PathBuf, Keep) {
         let hash = hex::encode(&Sha256::digest(format!("{}/{}", key.namespace, key.name))[..16]);
         let name = format!("{}-{hash}.json", key.kind.name());
@@ -193,7 +252,7 @@ impl Store {
         self.changes[&kind].send_replace(());
     }
 
-    /// Subscribe before reading, and no change is missed.
+    /// Subscribes to changes. Do so before reading, and no change is missed.
     pub fn watch(&self, kinds: &[Kind]) -> Changes {
         kinds.iter().fold(Changes::none(), |all, kind| all.and(&self.changes[kind]))
     }

@@ -82,6 +82,7 @@ fn switch_to_new_generation(
         group.always().apply(folder, true)?;
     }
     let draft = folder.join("..data_tmp");
+    // There is mostly none. If one stays, the next line says so.
     let _ = fs::remove_file(&draft);
     symlink(&name, &draft)?;
     fs::rename(draft, folder.join(DATA))?;

@@ -18,7 +18,7 @@ pub fn requested_size(claim: &PersistentVolumeClaim) -> Option<Quantity> {
 }
 
 pub fn bound_volume(pod: &Volumes, volume: &api::Volume) -> Result<Arc<PersistentVolume>> {
-    let (store, name) = (&pod.host.store, claim_name(&pod.pod, volume).unwrap_or_default());
+    let (store, name) = (&pod.node.store, claim_name(&pod.pod, volume).unwrap_or_default());
     let claim = store.require::<PersistentVolumeClaim>(pod.pod.namespace(), &name)?;
     let bound = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref());
     store.require("", bound.unwrap_or_default())
@@ -53,7 +53,7 @@ pub async fn set_up(pod: &Volumes, volume: &api::Volume, attempt: csi::Attempt) 
     } else if spec.local.is_some() {
         pod.blocking(move |pod| local::set_up(pod, &persistent, read_only)).await
     } else if let Some(source) = spec.host_path {
-        pod.blocking(move |pod| host_path::set_up(&pod.host.files, &source, read_only)).await
+        pod.blocking(move |pod| host_path::set_up(&pod.node.files, &source, read_only)).await
     } else {
         bail!("{} is of a kind that is not supported; use a csi volume", persistent.key())
     }

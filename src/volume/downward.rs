@@ -25,7 +25,7 @@ pub fn field(pod: &Pod, path: &str) -> Result<String> {
         "metadata.uid" => Some(pod.uid().to_owned()),
         "metadata.labels" => map(&metadata.labels),
         "metadata.annotations" => map(&metadata.annotations),
-        "spec.nodeName" | "spec.host" => spec.node_name.clone(),
+        "spec.nodeName" | "spec.node" => spec.node_name.clone(),
         "spec.serviceAccountName" => Some(service_account(spec).to_owned()),
         "status.hostIP" | "status.hostIPs" => status.and_then(|status| status.host_ip.clone()),
         "status.podIP" | "status.podIPs" => status.and_then(|status| status.pod_ip.clone()),
@@ -97,6 +97,7 @@ fn go_quote(text: &str) -> String {
         let is_invisible = character.is_control()
             || character.is_whitespace()
             || matches!(code, 0xad | 0x200b..=0x200f | 0x202a..=0x202e | 0x2060..=0x206f | 0xe000..=0xf8ff | 0xfeff);
+        // Writing to a string cannot fail.
         let _ = match character {
             '"' | '\\' => write!(quoted, "\\{character}"),
             '\x07'..='\r' => write!(quoted, "\\{}", char::from(b"abtnvfr"[code as usize - 7])),

@@ -10,7 +10,7 @@ use crate::manifest::Quantity;
 
 pub fn set_up(pod: &Volumes, name: &str, source: &EmptyDirVolumeSource) -> Result<Volume> {
     let path = pod.dir("empty-dir", name);
-    let real = pod.host.files.create_dir(&path, 0o777)?;
+    let real = pod.node.files.create_dir(&path, 0o777)?;
     if source.medium.as_deref() == Some("Memory") {
         let size_limit = source.size_limit.as_ref().map(|limit| Quantity::of(limit).value());
         let bounds = [size_limit, memory_limit(pod), Some(downward::machine_memory())];

@@ -129,7 +129,8 @@ impl Ledger {
     }
 
     fn read(&self) -> Result<Vec<Entry>> {
-        Ok(state::read_json(&self.file)?.unwrap_or_default())
+        let consequence = "mounts that escaped to the host may stay; `mountlet doctor` finds them";
+        Ok(state::record::read_or_set_aside(&self.file, consequence)?.unwrap_or_default())
     }
 
     /// The ledger lies beside lasting state, so a loss of power must not leave it unreadable.

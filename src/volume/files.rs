@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::linux::{mount, path};
+use crate::log::OrLog;
 use crate::manifest::Propagation;
 
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
@@ -98,7 +99,7 @@ impl NodeFiles {
         }
         ensure!(
             !hidden.is_symlink(),
-            "{} is a symlink on this host, so a pod that mounts {} would reach a real kubelet's \
+            "{} is a symlink on this node, so a pod that mounts {} would reach a real kubelet's \
              folder; mount a narrower hostPath",
             hidden.display(),
             ancestor.display()
@@ -140,7 +141,7 @@ impl NodeFiles {
                 mount.root.ends_with("var/lib/kubelet") && mount.point.ends_with("kubelet")
             });
             if !in_use {
-                let _ = fs::remove_dir(hidden);
+                fs::remove_dir(hidden).or_debug("remove the host's empty kubelet folder");
             }
         }
     }

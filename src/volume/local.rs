@@ -19,8 +19,8 @@ pub const PROVISIONERS: [&str; 2] = ["mountlet.dev/local", "rancher.io/local-pat
 pub fn set_up(pod: &Volumes, persistent: &PersistentVolume, read_only: bool) -> Result<Volume> {
     let spec = persistent.spec.clone().unwrap_or_default();
     let given = PathBuf::from(spec.local.unwrap_or_default().path);
-    let node_path = pod.host.files.resolve(&given)?;
-    let real = pod.host.files.locate(&node_path);
+    let node_path = pod.node.files.resolve(&given)?;
+    let real = pod.node.files.locate(&node_path);
     let named = format!("the path {} of {}", given.display(), persistent.key());
     if !real.exists() {
         return Err(
@@ -35,7 +35,7 @@ pub fn set_up(pod: &Volumes, persistent: &PersistentVolume, read_only: bool) -> 
     let flags = flags(&spec.mount_options.unwrap_or_default())?;
     let read_only = read_only || flags.contains(MountFlags::RDONLY);
     let path = pod.dir("local-volume", persistent.name());
-    let target = pod.host.files.create_dir(&path, 0o750)?;
+    let target = pod.node.files.create_dir(&path, 0o750)?;
     if !mount::is_mount_point(&target)? {
         mount::bind(&real, &target)?;
     }

@@ -38,7 +38,7 @@ use crate::state::Keep;
 use crate::store::Store;
 
 /// What volumes need of their node.
-pub struct Host {
+pub struct VolumeContext {
     pub name: String,
     pub files: NodeFiles,
     pub store: Arc<Store>,
@@ -84,7 +84,7 @@ impl Volume {
 /// The volumes of one pod.
 #[derive(Clone)]
 pub struct Volumes {
-    pub host: Arc<Host>,
+    pub node: Arc<VolumeContext>,
     pub pod: Arc<Pod>,
     /// The pod's blocking work. It goes on when its caller is cancelled, so teardown waits for it.
     pub work: TaskTracker,
@@ -96,7 +96,7 @@ impl Volumes {
         if let Some(source) = volume.empty_dir.clone() {
             self.blocking(move |pod| empty_dir::set_up(pod, &name, &source)).await
         } else if let Some(source) = volume.host_path.clone() {
-            self.blocking(move |pod| host_path::set_up(&pod.host.files, &source, false)).await
+            self.blocking(move |pod| host_path::set_up(&pod.node.files, &source, false)).await
         } else if let Some(projection) = projected::Projection::of(volume) {
             self.blocking(move |pod| projection.set_up(pod)).await
         } else if let Some(source) = &volume.image {
@@ -118,9 +118,9 @@ impl Volumes {
         self.blocking(move |pod| {
             let folder = pod.dir("image", &name);
             let path = folder.join("mount");
-            let target = pod.host.files.create_dir(&path, 0o755)?;
+            let target = pod.node.files.create_dir(&path, 0o755)?;
             if !mount::is_mount_point(&target)? {
-                image.pin(&pod.host.files.locate(&folder))?;
+                image.pin(&pod.node.files.locate(&folder))?;
                 crate::container::mount_image(&image, &target)?;
             }
             Ok(Volume { path, read_only: true, content: Content::Image, restrictions: Vec::new() })
@@ -131,13 +131,13 @@ impl Volumes {
     /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the kubelet.
     pub async fn image(&self, reference: &str, policy: Option<&str>) -> Result<Image> {
         let login = |name: &str| {
-            let secret = self.host.store.get::<Secret>(self.pod.namespace(), name)?;
+            let secret = self.node.store.get::<Secret>(self.pod.namespace(), name)?;
             let data = secret.data.as_ref()?;
             Some(data.get(".dockerconfigjson").or(data.get(".dockercfg"))?.0.clone())
         };
         let names = || self.spec().image_pull_secrets.iter().flatten().map(|it| it.name.as_str());
         let logins: Vec<Vec<u8>> = names().filter_map(login).collect();
-        let image = self.host.images.get(reference, PullPolicy::of(policy), &logins).await;
+        let image = self.node.images.get(reference, PullPolicy::of(policy), &logins).await;
         match names().find(|name| login(name).is_none()) {
             Some(name) => image.with_context(|| {
                 format!("the pull secret {name} is missing, or has no key .dockerconfigjson")
@@ -173,7 +173,7 @@ impl Volumes {
 
     pub fn needs_republish(&self, volume: &api::Volume) -> bool {
         let settings =
-            self.driver_of(volume).and_then(|driver| csi::settings(&self.host.store, &driver));
+            self.driver_of(volume).and_then(|driver| csi::settings(&self.node.store, &driver));
         settings.is_some_and(|settings| settings.requires_republish == Some(true))
     }
 
@@ -192,7 +192,7 @@ impl Volumes {
     pub async fn tear_down(&self) -> Result<()> {
         csi::unpublish_all(self).await?;
         network::unmount_all(self).await?;
-        self.blocking(|pod| remove::tree(&pod.host.files.locate(&pod.pod_dir()))).await
+        self.blocking(|pod| remove::tree(&pod.node.files.locate(&pod.pod_dir()))).await
     }
 
     /// The kubelet sets up only the volumes that some container names.

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::{self as api, Endpoints, NFSVolumeSource, Persis
 use super::utility::Utility;
 use super::{Content, KUBELET_DIR, Volume, Volumes};
 use crate::linux::{mount, remove};
+use crate::log::OrLog;
 use crate::manifest::Resource;
 use crate::pending::Awaited;
 use crate::{report, state};
@@ -26,6 +27,17 @@ pub struct Share {
 enum Server {
     Nfs(String),
     Gluster { namespace: String, endpoints: String },
+}
+
+/// Tells whether a GlusterFS client is older than 3.11, and so refuses `auto_unmount`.
+async fn predates_auto_unmount(utility: &Utility) -> bool {
+    let banner = utility.run(&["glusterfs".into(), "--version".into()]).await.unwrap_or_default();
+    glusterfs_version(&banner).is_some_and(|version| version < (3, 11))
+}
+
+fn glusterfs_version(banner: &str) -> Option<(u32, u32)> {
+    let mut numbers = banner.split_whitespace().nth(1)?.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 impl Share {
@@ -72,9 +84,9 @@ impl Share {
     }
 
     pub async fn set_up(&self, pod: &Volumes) -> Result<Volume> {
-        let (host, plugin) = (&*pod.host, self.plugin());
+        let (node, plugin) = (&*pod.node, self.plugin());
         let path = pod.dir(plugin, &self.name);
-        let real = host.files.create_dir(&path, 0o750)?;
+        let real = node.files.create_dir(&path, 0o750)?;
         if mount::is_mount_point(&real)? {
             return Ok(self.mounted_at(path));
         }
@@ -85,10 +97,10 @@ impl Share {
             "the server {source} would be taken for an option; correct it"
         );
         if let Utility::InPod { pod_uid, .. } = &utility {
-            host.files.create_dir(&served_by(pod), 0o750)?;
-            std::fs::write(host.files.locate(&served_by(pod).join(pod_uid)), "")?;
+            node.files.create_dir(&served_by(pod), 0o750)?;
+            std::fs::write(node.files.locate(&served_by(pod).join(pod_uid)), "")?;
         }
-        let target = utility.path(host, &path);
+        let target = utility.path(node, &path);
         let command = |options: &BTreeSet<String>| {
             let list = Vec::from_iter(options.iter().cloned()).join(",");
             let flag = if list.is_empty() { Vec::new() } else { vec!["-o", &list] };
@@ -97,18 +109,19 @@ impl Share {
             words.map(String::from).collect::<Vec<_>>()
         };
         let mut outcome = utility.run(&command(&options)).await;
-        // Old GlusterFS clients do not know this option.
-        if outcome
-            .as_ref()
-            .is_err_and(|error| error.to_string().contains("Invalid option auto_unmount"))
+        if outcome.is_err()
+            && options.remove("auto_unmount")
+            && predates_auto_unmount(&utility).await
         {
-            options.remove("auto_unmount");
             outcome = utility.run(&command(&options)).await;
         }
         outcome?;
         if !mount::is_mount_point(&real)? {
             // Or each retry would add a mount in the mount pod.
-            let _ = utility.run(&["umount".into(), target]).await;
+            utility
+                .run(&["umount".into(), target])
+                .await
+                .or_debug("undo a mount that did not arrive");
             bail!(
                 "the {plugin} mount succeeded, but did not reach the node; in the mount pod, mount \
                  {KUBELET_DIR} at the same path with mountPropagation: Bidirectional"
@@ -138,7 +151,7 @@ impl Share {
             Server::Nfs(server) => return Ok((format!("{server}:{}", self.path), options)),
             Server::Gluster { namespace, endpoints } => (namespace, endpoints),
         };
-        let endpoints = pod.host.store.require::<Endpoints>(namespace, name)?;
+        let endpoints = pod.node.store.require::<Endpoints>(namespace, name)?;
         let addresses =
             endpoints.subsets.iter().flatten().flat_map(|subset| subset.addresses.iter().flatten());
         let mut servers: Vec<&str> = Vec::new();
@@ -153,8 +166,8 @@ impl Share {
             );
         };
         let logs = Path::new(KUBELET_DIR).join("plugins/kubernetes.io/glusterfs").join(&self.name);
-        pod.host.files.create_dir(&logs, 0o750)?;
-        let log = utility.path(&pod.host, &logs.join(format!("{}-glusterfs.log", pod.pod.name())));
+        pod.node.files.create_dir(&logs, 0o750)?;
+        let log = utility.path(&pod.node, &logs.join(format!("{}-glusterfs.log", pod.pod.name())));
         for (key, value) in [
             ("log-level", "ERROR"),
             ("log-file", &log),
@@ -181,19 +194,19 @@ fn served_by(pod: &Volumes) -> PathBuf {
 impl Volumes {
     /// Whether a mount of this pod would die with the pod of that uid.
     pub fn is_served_by(&self, pod_uid: &str) -> bool {
-        self.host.files.locate(&served_by(self).join(pod_uid)).exists()
+        self.node.files.locate(&served_by(self).join(pod_uid)).exists()
     }
 }
 
 /// An unmount by the utility lets it flush. If that cannot be had, the mount is detached.
 pub async fn unmount_all(pod: &Volumes) -> Result<()> {
-    let host = &*pod.host;
+    let node = &*pod.node;
     for plugin in PLUGINS {
-        for real in state::list(&host.files.locate(&pod.dir(plugin, "")))? {
+        for real in state::list(&node.files.locate(&pod.dir(plugin, "")))? {
             let path = pod.dir(plugin, "").join(real.file_name().unwrap_or_default());
             if mount::is_mount_point(&real)?
                 && let Ok(utility) = Utility::find(pod, plugin)
-                && let Err(error) = utility.run(&["umount".into(), utility.path(host, &path)]).await
+                && let Err(error) = utility.run(&["umount".into(), utility.path(node, &path)]).await
             {
                 report::warning(format_args!("{}: {error:#}; detaching it instead", pod.pod.key()));
             }
@@ -201,4 +214,16 @@ pub async fn unmount_all(pod: &Volumes) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clients_version_is_read_from_its_banner() {
+        assert_eq!(glusterfs_version("glusterfs 3.8.8 built on Jan 11 2017"), Some((3, 8)));
+        assert_eq!(glusterfs_version("glusterfs 10.3\nRepository revision: x"), Some((10, 3)));
+        assert_eq!(glusterfs_version(""), None);
+    }
 }

@@ -13,6 +13,7 @@ use super::atomic::{self, File, Payload};
 use super::{Content, Volume, Volumes, downward, empty_dir, ownership};
 use crate::manifest::Resource;
 use crate::pending::Awaited;
+use crate::pending::is_missing;
 
 /// Kubernetes puts this in every namespace. Without an API server it has no use.
 const CLUSTER_CERTIFICATE: &str = "kube-root-ca.crt";
@@ -54,7 +55,7 @@ impl Projection {
     pub fn set_up(&self, pod: &Volumes) -> Result<Volume> {
         let payload = self.payload(pod)?;
         let path = pod.dir(self.plugin, &self.name);
-        let real = pod.host.files.create_dir(&path, 0o777)?;
+        let real = pod.node.files.create_dir(&path, 0o777)?;
         if self.plugin != "configmap" {
             empty_dir::mount_memory(&real, None)?;
         }
@@ -63,13 +64,13 @@ impl Projection {
     }
 
     fn payload(&self, pod: &Volumes) -> Result<Payload> {
-        let (store, namespace) = (&pod.host.store, pod.pod.namespace());
+        let (store, namespace) = (&pod.node.store, pod.pod.namespace());
         let mut payload = Payload::new();
         for VolumeProjection { config_map, secret, downward_api, .. } in &self.sources {
             if let Some(ConfigMapProjection { name, items, optional }) = config_map {
                 let optional = *optional == Some(true) || name == CLUSTER_CERTIFICATE;
                 match store.require::<ConfigMap>(namespace, name) {
-                    Err(_) if optional => {}
+                    Err(error) if optional && is_missing(&error) => {}
                     found => {
                         let map = found?;
                         let text =
@@ -89,7 +90,7 @@ impl Projection {
             if let Some(SecretProjection { name, items, optional }) = secret {
                 let optional = *optional == Some(true);
                 match store.require::<Secret>(namespace, name) {
-                    Err(_) if optional => {}
+                    Err(error) if optional && is_missing(&error) => {}
                     found => {
                         let secret = found?;
                         let data =

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Host, KUBELET_DIR, Volumes};
+use super::{KUBELET_DIR, VolumeContext, Volumes};
 use crate::container::{Container, Executed};
 use crate::manifest::{Key, Resource};
 use crate::pending::Awaited;
@@ -49,19 +49,19 @@ fn registration_file(plugin: &str) -> PathBuf {
 impl Utility {
     /// Reads the registration anew each time.
     pub fn find(pod: &Volumes, plugin: &str) -> Result<Self> {
-        let host = &*pod.host;
-        let file = host.files.locate(&registration_file(plugin));
+        let node = &*pod.node;
+        let file = node.files.locate(&registration_file(plugin));
         let in_pod = || {
-            let registration: Registration =
-                state::read_json(&file)?.context("none has registered")?;
-            let container = host.mount_pods.find(&registration)?;
+            let registration: Registration = state::record::read(&file, "restart the mount pod")?
+                .context("none has registered")?;
+            let container = node.mount_pods.find(&registration)?;
             anyhow::Ok(Self::InPod { container, pod_uid: registration.pod_uid })
         };
         let program = format!("mount.{plugin}");
         // A kind node's tree has no utilities.
-        let on_host = || host.files.is_hosts() && linux::find_program(program.as_ref()).is_some();
+        let on_host = || node.files.is_hosts() && linux::find_program(program.as_ref()).is_some();
         in_pod().or_else(|why| {
-            let rest = match host.mount_pods.starting(&pod.pod.key()) {
+            let rest = match node.mount_pods.starting(&pod.pod.key()) {
                 _ if !on_host() => format!(
                     "the node has no {program}; apply a mount pod that registers for \
                      kubernetes.io/{plugin}, or install {program}"
@@ -75,14 +75,14 @@ impl Utility {
     }
 
     /// A path of the node, as the utility can reach it.
-    pub fn path(&self, host: &Host, node_path: &Path) -> String {
+    pub fn path(&self, node: &VolumeContext, node_path: &Path) -> String {
         let path =
-            if matches!(self, Self::OnHost) { &host.files.locate(node_path) } else { node_path };
+            if matches!(self, Self::OnHost) { &node.files.locate(node_path) } else { node_path };
         path.to_string_lossy().into_owned()
     }
 
-    /// Fails with the command's output.
-    pub async fn run(&self, command: &[String]) -> Result<()> {
+    /// Runs a command, and returns its output. An error has that too.
+    pub async fn run(&self, command: &[String]) -> Result<String> {
         let running = async {
             match self {
                 Self::InPod { container, .. } => container.exec(command).await,
@@ -91,7 +91,7 @@ impl Utility {
         };
         let shown = command.join(" ");
         match tokio::time::timeout(TIMEOUT, running).await {
-            Ok(Ok(Executed { code: 0, .. })) => Ok(()),
+            Ok(Ok(Executed { code: 0, output })) => Ok(output),
             Ok(Ok(Executed { code, output })) => {
                 bail!(Awaited::Retry.because(format!("`{shown}` exited with {code}: {output}")))
             }

@@ -1,16 +1,13 @@
 //! Random operations must leave the model and the kernel with the same mount tables.
 
-#[path = "../../src/diagnose/model/mod.rs"]
-mod pure;
-
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use mountlet::internal::diagnose::model::{Change, Id, Model, Mount, Sharing};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use pure::{Change, Model, Mount, Sharing};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags as Flags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
@@ -99,7 +96,7 @@ impl<'a> Twins<'a> {
         mount::mount("top", scratch, "tmpfs", MountFlags::empty(), None).unwrap();
         let real = Real { namespace, root: File::open(scratch).unwrap() };
         real.enter();
-        let mut model = Model::new();
+        let mut model = Model::default();
         let (root, point) = ("/".into(), "/".into());
         model.insert(None, Mount { fs: "top".into(), root, point, sharing: Sharing::default() });
         Self { model, namespaces: vec![(0, real)], thread }
@@ -151,7 +148,7 @@ impl<'a> Twins<'a> {
         }
     }
 
-    fn change(&mut self, id: pure::Id, change: Change, recursive: bool) {
+    fn change(&mut self, id: Id, change: Change, recursive: bool) {
         let mut flags = match change {
             Change::Shared => Flags::SHARED,
             Change::Slave => Flags::DOWNSTREAM,

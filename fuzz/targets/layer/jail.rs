@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use mountlet_fuzz::linux::mount;
+use mountlet::internal::linux::mount;
 use rustix::mount::MountFlags;
 use rustix::thread::UnshareFlags;
 

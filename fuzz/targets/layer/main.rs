@@ -12,8 +12,8 @@ use std::io::{BufReader, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use mountlet_fuzz::image::tree::Tree;
-use mountlet_fuzz::image::unpack;
+use mountlet::internal::image::tree::Tree;
+use mountlet::internal::image::unpack;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::container;
 use crate::manifest::Resource;
-use crate::node::api::{Client, ContainerAccess, Request};
+use crate::node::api::{Client, ContainerAccess, ContainerRequest, Request};
 use crate::report;
 
 #[derive(clap::Args)]
@@ -45,7 +45,8 @@ pub fn run(client: &Client, args: Args) -> Result<()> {
     }
     let pod = args.target.pod(client, &args.pod)?;
     let (pod, name, exec) = (pod.key(), args.target.container_of(&pod), args.command);
-    let request = Request::Container { pod, name, previous: false, exec, terminal };
+    let request =
+        Request::Container(ContainerRequest { pod, name, previous: false, exec, terminal });
     let access: ContainerAccess = client.call(&request)?;
     let (program, arguments) = access.exec.split_first().context("serve named no runtime")?;
     let error = Command::new(program)

@@ -10,7 +10,7 @@ use super::container;
 use crate::cli::{input, output};
 use crate::container::log::{Location, Log, Record};
 use crate::manifest::Resource;
-use crate::node::api::{Client, ContainerAccess, Request};
+use crate::node::api::{Client, ContainerAccess, ContainerRequest, Request};
 use crate::report;
 use crate::volume::{containers, spec_of};
 
@@ -111,7 +111,8 @@ fn sources(client: &Client, args: &Args) -> Result<Vec<Source>> {
         for name in names {
             let (pod, previous, exec) = (pod.key(), args.previous, Vec::new());
             let whole_name = format!("{pod}/{name}");
-            match client.call(&Request::Container { pod, name, previous, exec, terminal: false }) {
+            let request = ContainerRequest { pod, name, previous, exec, terminal: false };
+            match client.call(&Request::Container(request)) {
                 Ok(ContainerAccess { log, .. }) => {
                     sources.push(Source { name: whole_name, location: log });
                 }

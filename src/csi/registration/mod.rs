@@ -13,11 +13,13 @@ pub use watcher::{Event, Watcher};
 
 use super::connection::Connection;
 use super::wire::{CSI_PLUGIN, Call, InfoRequest, PluginInfo, RegistrationStatus};
+use crate::backoff::Backoff;
 use crate::linux::socket;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Pauses double from a millisecond up to this, which adds up to two seconds.
-const LONGEST_PAUSE: Duration = Duration::from_millis(1024);
+/// The pauses while a socket refuses calls. They add up to two seconds.
+const PAUSES: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_secs(1));
+const MOST_PAUSES: u32 = 11;
 
 /// Asks the plugin behind `socket` who it is. Fails unless it is a driver for CSI 1.
 pub async fn get_info(socket: &Path) -> Result<PluginInfo> {
@@ -48,17 +50,15 @@ async fn call<R: Call>(socket: &Path, request: R) -> Result<R::Response> {
     answer.map_err(|status| anyhow!("{}: {:?}: {}", R::PATH, status.code(), status.message()))
 }
 
-/// A socket appears at `bind`, and no event tells of the `listen` that follows.
+/// Connects to a new socket. It appears at `bind`, and no event tells of the `listen` that follows.
 async fn connect(socket: &Path) -> std::io::Result<UnixStream> {
-    let mut pause = Duration::from_millis(1);
+    let mut pauses = PAUSES;
     loop {
         match socket::connect_async(socket).await {
             Err(error)
-                if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock)
-                    && pause <= LONGEST_PAUSE =>
+                if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) =>
             {
-                tokio::time::sleep(pause).await;
-                pause *= 2;
+                tokio::time::sleep(pauses.next_of(MOST_PAUSES).ok_or(error)?).await;
             }
             connected => return connected,
         }

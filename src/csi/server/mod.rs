@@ -1,6 +1,6 @@
 //! Being a driver: unary gRPC methods on a unix socket.
 
-mod authority;
+pub mod authority;
 
 use std::collections::HashMap;
 use std::convert::Infallible;

@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::redact::MASK;
+
 /// Declares structures that are protobuf messages, and whose `Debug` hides secrets.
 macro_rules! messages {
     ($(
@@ -60,7 +62,6 @@ pub type Map = BTreeMap<String, String>;
 
 /// The key of `volume_context`, or of `secrets`, that holds a pod's service account tokens.
 pub const TOKENS_KEY: &str = "csi.storage.k8s.io/serviceAccount.tokens";
-pub const MASK: &str = "***";
 
 /// A request, tied to its method and to its response.
 pub trait Call: prost::Message + Default + Serialize + 'static {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::pod::{Container, Mount, Pod, real};
 use super::{Code, Finding};
+use crate::manifest::SidecarKind;
 
 const KUBELET: &str = "/var/lib/kubelet";
 const REGISTRY: &str = "plugins_registry";
@@ -124,7 +125,7 @@ fn registry(pod: &Pod, registrar: &Container) -> Option<Finding> {
     });
     let is_watched = |(_, folder): (_, PathBuf)| folder.iter().any(|name| name == REGISTRY);
     let has_it_elsewhere = || {
-        let is_standard = registrar.spec.image.as_ref().is_some_and(|it| it.contains("registrar"));
+        let is_standard = SidecarKind::of(registrar.spec) == Some(SidecarKind::Registrar);
         !is_standard && registrar.mounts.values().any(|it| is_watched((it, it.origin())))
     };
     if !setting.is_known()

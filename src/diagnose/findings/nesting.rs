@@ -68,7 +68,7 @@ fn escapes(pod: &Pod, container: &Container, outer: Placed, inner: Placed) -> Fi
 
 /// Starts and ends a container with these mounts as runc does, on a node with one file system.
 fn growth(mounts: [Placed; 2]) -> Vec<usize> {
-    let (mut model, rootfs) = (Model::new(), Path::new("/<rootfs>"));
+    let (mut model, rootfs) = (Model::default(), Path::new("/<rootfs>"));
     let (root, point) = ("/".into(), "/".into());
     let node =
         model.insert(None, model::Mount { fs: (), root, point, sharing: Sharing::default() });

@@ -112,12 +112,14 @@ impl<F> Index<Id> for Model<F> {
     }
 }
 
-impl<F> Model<F> {
-    pub fn new() -> Self {
+impl<F> Default for Model<F> {
+    fn default() -> Self {
         let (peers, slaves) = Default::default();
         Self { nodes: Vec::new(), roots: Vec::new(), peers, slaves, last_group: 0 }
     }
+}
 
+impl<F> Model<F> {
     /// Records a mount as it is, with no propagation. Without a parent, it starts a namespace.
     pub fn insert(&mut self, parent: Option<Id>, mut mount: Mount<F>) -> Id {
         let id = Id(self.nodes.len());

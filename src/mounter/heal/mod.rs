@@ -1,4 +1,4 @@
-//! Puts the live generation in the place of each dead mount, in every mount namespace.
+//! Puts the live connection in the place of each dead mount, in every mount namespace.
 //!
 //! Nothing here may look into a dead mount: its calls are held back until this is done.
 
@@ -16,8 +16,11 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::anchor::Anchor;
+use super::mounts::Remounted;
+use crate::linux::DeviceId;
 use crate::linux::mount_namespace::{Inside, MountNamespace};
 use crate::linux::mountinfo::Mount;
+use crate::log::OrLog;
 use replacement::Replacement;
 use swap::Method;
 use table::Table;
@@ -28,28 +31,22 @@ const TRIES: usize = 3;
 /// How long a dead volume that is nested in this one gets to come back too.
 const SIBLING_WAIT: Duration = Duration::from_secs(30);
 
+/// One healing of one volume.
 pub struct Healing {
     pub live: Arc<Anchor>,
     pub dead: Vec<Arc<Anchor>>,
     pub before: Arc<Snapshot>,
-    /// Tells whether a device is a dead generation of another volume of the pod.
-    pub of_sibling: Box<dyn Fn((u32, u32)) -> Option<Succession> + Send + Sync>,
+    /// Tells whether a device is a dead connection of another volume of the pod.
+    pub of_sibling: Box<dyn Fn(DeviceId) -> Option<Successor> + Send + Sync>,
     pub can_attach_beneath: bool,
-    /// Once the live generation has died too.
+    /// Cancelled once the live connection has died too.
     pub cancelled: CancellationToken,
 }
 
-/// A dead generation, and the one that takes its place.
-pub struct Succession {
+/// A dead connection, and the one that takes its place.
+pub struct Successor {
     pub dead: Arc<Anchor>,
     pub live: Option<Arc<Anchor>>,
-}
-
-#[derive(Default)]
-pub struct Outcome {
-    /// The devices of which a mount is still in use.
-    pub left: Vec<(u32, u32)>,
-    pub complaints: Vec<String>,
 }
 
 /// The tables that had dead mounts, by namespace. Take it before calls are let fail: a failed
@@ -58,8 +55,8 @@ pub struct Outcome {
 pub struct Snapshot(Mutex<HashMap<u64, Arc<Table>>>);
 
 impl Snapshot {
-    /// An earlier table stays, as it may know more.
-    pub fn take(&self, devices: &[(u32, u32)]) {
+    /// Notes each table that has one of `devices`. An earlier one stays, as it may know more.
+    pub fn take(&self, devices: &[DeviceId]) {
         let tables = MountNamespace::all().filter_map(|it| Some((it.id, table_of(&it).ok()?)));
         for (id, table) in tables {
             if table.mounts().any(|it| devices.contains(&it.device)) {
@@ -73,23 +70,29 @@ impl Snapshot {
     }
 }
 
+/// A mount that could not be replaced.
 struct Failure {
     tries: usize,
     pass: usize,
-    device: (u32, u32),
+    device: DeviceId,
     complaint: String,
 }
 
 impl Healing {
-    /// Blocks while the live utility is slow to find a subPath.
-    pub fn run(&self) -> Result<Outcome> {
+    /// Replaces all that it can. Blocks while the live utility is slow to find a subPath.
+    pub fn run(&self) -> Result<Remounted> {
         learn_groups(&self.dead)?;
-        let mut outcome = Outcome::default();
+        let mut outcome = Remounted::default();
         let mut failures = BTreeMap::new();
+        let mut unchecked = None;
         for pass in 0..MOST_PASSES {
             let mut has_worked = false;
+            unchecked = None;
             for namespace in MountNamespace::all() {
-                has_worked |= self.mend(&namespace, pass, &mut failures, &mut outcome.complaints);
+                match self.mend(&namespace, pass, &mut failures, &mut outcome.complaints) {
+                    Ok(has_tried) => has_worked |= has_tried,
+                    Err(error) => unchecked = Some(error),
+                }
             }
             ensure!(!self.cancelled.is_cancelled(), "the new utility has ended");
             failures.retain(|_, failure| failure.pass == pass);
@@ -98,22 +101,28 @@ impl Healing {
             }
         }
         for failure in failures.into_values() {
-            outcome.left.push(failure.device);
+            let dead = self.dead.iter().find(|anchor| anchor.device == failure.device);
+            outcome.left.extend(dead.map(|anchor| anchor.connection));
             outcome.complaints.push(failure.complaint);
+        }
+        if let Some(error) = unchecked {
+            // That namespace may have a dead mount, so the anchors stay for the next healing.
+            outcome.left.extend(self.dead.iter().map(|anchor| anchor.connection));
+            outcome.complaints.push(format!("a mount namespace could not be checked: {error:#}"));
         }
         outcome.complaints.dedup();
         Ok(outcome)
     }
 
-    /// Whether there was anything to try.
+    /// Replaces the dead mounts of one namespace. Returns whether there was any to try.
     fn mend(
         &self,
         namespace: &MountNamespace,
         pass: usize,
         failures: &mut BTreeMap<(u64, u64), Failure>,
         complaints: &mut Vec<String>,
-    ) -> bool {
-        let Ok(mut table) = table_of(namespace) else { return false };
+    ) -> Result<bool> {
+        let mut table = table_of(namespace)?;
         let mut has_worked = false;
         let ids: Vec<u64> = table.mounts().filter(|it| self.is_dead(it)).map(|it| it.id).collect();
         for id in ids {
@@ -138,14 +147,13 @@ impl Healing {
                     failures.insert((namespace.id, id), failure);
                 }
             }
-            let Ok(changed) = table_of(namespace) else { break };
-            table = changed;
+            table = table_of(namespace)?;
         }
-        has_worked
+        Ok(has_worked)
     }
 
-    /// A folder to mount on, in a scratch namespace.
-    fn bench(&self) -> &Path {
+    /// Returns a folder to mount on, in a scratch namespace.
+    fn scratch_mount_point(&self) -> &Path {
         self.live.path.parent().unwrap_or(&self.live.path)
     }
 
@@ -163,23 +171,25 @@ impl Healing {
         around.any(|ancestor| is_dead(ancestor) && table.is_visible(ancestor))
     }
 
-    /// For a dead mount of this volume or of a sibling, whose new utility it waits for.
-    fn succession(&self, mount: &Mount) -> Option<Succession> {
+    /// Returns what replaces a dead mount of this volume or of a sibling, whose new utility it
+    /// waits for.
+    fn successor(&self, mount: &Mount) -> Option<Successor> {
         if let Some(dead) = self.dead_anchor(mount) {
-            return Some(Succession { dead: dead.clone(), live: Some(self.live.clone()) });
+            return Some(Successor { dead: dead.clone(), live: Some(self.live.clone()) });
         }
         let deadline = Instant::now() + SIBLING_WAIT;
         loop {
             let found = (self.of_sibling)(mount.device)?;
             if found.live.is_some() || self.cancelled.is_cancelled() || Instant::now() > deadline {
-                let _ = learn_groups(std::slice::from_ref(&found.dead));
+                learn_groups(std::slice::from_ref(&found.dead))
+                    .or_warn("find a sibling's peer group");
                 return Some(found);
             }
             std::thread::sleep(Duration::from_millis(10));
         }
     }
 
-    /// A mount within a dead one is rebuilt with it.
+    /// Tells whether a mount has to be replaced by itself. One within a dead one is rebuilt with it.
     fn needs_healing(&self, table: &Table, mount: &Mount) -> bool {
         // `ID/mounts/N`, wherever the kubelet's folder is seen.
         let is_anchor =
@@ -189,7 +199,7 @@ impl Healing {
             && !self.lies_in_dead(table, mount)
     }
 
-    /// Returns what it could not keep of the mounts within.
+    /// Replaces one dead mount. Returns what it could not keep of the mounts within.
     fn replace(
         &self,
         namespace: &MountNamespace,
@@ -202,10 +212,10 @@ impl Healing {
         let before = before.filter(|it| it.get(old.id).is_some_and(|it| it.device == old.device));
         let nested = before.as_deref().unwrap_or(table).nested(old);
         let Replacement { tree, lost, taken_alive } = Replacement::build(self, old, &nested)?;
-        let has_died = |&device: &(u32, u32)| (self.of_sibling)(device).is_some();
+        let has_died = |&device: &DeviceId| (self.of_sibling)(device).is_some();
         ensure!(!taken_alive.iter().any(has_died), "a volume within it has died meanwhile");
         ensure!(!self.cancelled.is_cancelled(), "the new utility has ended");
-        method.swap(namespace, old, &tree, self.bench())?;
+        method.swap(namespace, old, &tree, self.scratch_mount_point())?;
         Ok(lost)
     }
 }

@@ -10,19 +10,21 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 
 use super::table::{Table, sub_path};
-use super::{Healing, Succession, table_of};
+use super::{Healing, Successor, table_of};
+use crate::linux::DeviceId;
 use crate::linux::detached::{self, Detached};
 use crate::linux::mount;
 use crate::linux::mount_namespace::{MountNamespace, in_scratch};
 use crate::linux::mountinfo::Mount;
-use crate::mounter::anchor::Anchor;
+use crate::mounter::Restrictions;
+use crate::mounter::anchor::{Anchor, attributes};
 
 pub struct Replacement {
     pub tree: Detached,
     /// A complaint for each nested mount that could not be made again.
     pub lost: Vec<String>,
     /// The devices of the nested mounts that were believed to work.
-    pub taken_alive: Vec<(u32, u32)>,
+    pub taken_alive: Vec<DeviceId>,
 }
 
 /// One mount of the replacement.
@@ -36,7 +38,7 @@ impl Replacement {
     pub fn build(healing: &Healing, old: &Mount, nested: &[&Mount]) -> Result<Self> {
         let holds_any = |outer: &Mount| nested.iter().any(|inner| inner.parent == outer.id);
         let dead = healing.dead_anchor(old).context("it is not dead")?;
-        let top = Part::of_volume((dead, &healing.live), old, !nested.is_empty())?;
+        let top = Part::of_volume(dead, &healing.live, old, !nested.is_empty())?;
         let mut taken_alive = Vec::new();
         if nested.is_empty() {
             return Ok(Self { tree: top.mount, lost: Vec::new(), taken_alive });
@@ -44,10 +46,10 @@ impl Replacement {
         // The driver's own view may be a container's, and PID 1 sees the whole node.
         let namespaces = ["self", "1"].into_iter().filter_map(|it| MountNamespace::of(it).ok());
         let node: Vec<_> = namespaces.filter_map(|it| Some((table_of(&it).ok()?, it))).collect();
-        let part_for = |inner: &&Mount| match healing.succession(inner) {
-            Some(Succession { dead, live: Some(live) }) => {
+        let part_for = |inner: &&Mount| match healing.successor(inner) {
+            Some(Successor { dead, live: Some(live) }) => {
                 taken_alive.push(live.device);
-                Part::of_volume((&dead, &live), inner, holds_any(inner))
+                Part::of_volume(&dead, &live, inner, holds_any(inner))
             }
             Some(_) => Err(anyhow!("its own utility has not come back")),
             None => {
@@ -59,7 +61,7 @@ impl Replacement {
 
         // Before Linux 6.15, nothing can be mounted on a detached mount.
         in_scratch(|| {
-            top.mount.attach(mount::open_path(healing.bench())?)?;
+            top.mount.attach(mount::open_path(healing.scratch_mount_point())?)?;
             let (mut placed, mut lost) = (Vec::new(), Vec::new());
             for (inner, part) in nested.iter().zip(parts) {
                 let way = inner.point.strip_prefix(&old.point)?;
@@ -83,11 +85,7 @@ impl Replacement {
 }
 
 impl Part {
-    fn of_volume(
-        (dead, live): (&Anchor, &Anchor),
-        old: &Mount,
-        holds_mounts: bool,
-    ) -> Result<Self> {
+    fn of_volume(dead: &Anchor, live: &Anchor, old: &Mount, holds_mounts: bool) -> Result<Self> {
         let way = sub_path(old).strip_prefix("/")?;
         let source = open_beneath(live, way, ResolveFlags::NO_XDEV).map_err(|errno| {
             let cause =
@@ -97,8 +95,8 @@ impl Part {
         Self::bind(&source, old, dead.group.get().copied().flatten(), holds_mounts)
     }
 
-    /// A mount cannot be copied from under a dead one, so this looks for the node's own mount of
-    /// the same files.
+    /// Binds the node's own mount of the same files as `old`, since a mount cannot be copied from
+    /// under a dead one.
     fn of_node(
         healing: &Healing,
         node: &[(Table, MountNamespace)],
@@ -128,6 +126,8 @@ impl Part {
         result
     }
 
+    /// Binds `source` with the flags and propagation of `old`.
+    ///
     /// `group` is the peer group of what `old` was bound from.
     fn bind(source: &OwnedFd, old: &Mount, group: Option<u64>, holds_mounts: bool) -> Result<Self> {
         let was_peer = group.is_some() && old.shared == group;
@@ -136,8 +136,7 @@ impl Part {
             Some(_) if !was_peer => mount::SLAVE,
             _ => mount::PRIVATE,
         };
-        let mut flags = MountAttrFlags::empty();
-        flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, old.read_only);
+        let flags = attributes(Restrictions { read_only: old.read_only, no_exec: old.no_exec });
         let mount = Detached::bind(source).context("cannot bind")?;
         mount.change(flags, propagation).context("cannot set the flags of a bind")?;
         let peer = (was_peer && holds_mounts).then(|| Detached::bind(source)).transpose()?;
@@ -160,7 +159,9 @@ fn close_off(top: &Detached, way: &Path) -> Option<()> {
     cover.attach(&point).ok()
 }
 
-/// The runtime made the mount point, but a store without real folders may not have kept it.
+/// Opens a mount point, and makes it if it is missing.
+///
+/// The runtime made it once, but a store without real folders may not have kept it.
 fn open_or_create(top: &Detached, way: &Path, is_folder: bool) -> rustix::io::Result<OwnedFd> {
     let opened = open_beneath(top, way, ResolveFlags::empty());
     let (Err(Errno::NOENT), Some(parent), Some(name)) = (&opened, way.parent(), way.file_name())
@@ -177,7 +178,7 @@ fn open_or_create(top: &Detached, way: &Path, is_folder: bool) -> rustix::io::Re
     open_beneath(top, way, ResolveFlags::empty())
 }
 
-/// A pod can write these paths, so no symlink is followed.
+/// Opens a path below `top`. A pod can write these paths, so no symlink is followed.
 fn open_beneath(top: impl AsFd, way: &Path, more: ResolveFlags) -> rustix::io::Result<OwnedFd> {
     if way == Path::new("") {
         return rustix::io::fcntl_dupfd_cloexec(top, 0);

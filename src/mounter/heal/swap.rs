@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 
 use super::table::{Table, sub_path};
+use crate::linux::DeviceId;
 use crate::linux::detached::Detached;
 use crate::linux::mount;
 use crate::linux::mount_namespace::{MountNamespace, in_scratch};
@@ -16,7 +17,7 @@ const MOST_STACKED: usize = 16;
 pub enum Method<'a> {
     /// The new mount has come by propagation. The unmount has not, as the old one has mounts in it.
     Uncover,
-    /// Since Linux 6.5.
+    /// The new mount goes beneath the old one, which is then detached. Needs Linux 6.5.
     Beneath,
     /// A mount that arrives by propagation goes beneath one that is there, on any kernel. So where
     /// the parent is shared, as the kubelet's folder is, the new one is mounted on a peer of it.
@@ -24,7 +25,7 @@ pub enum Method<'a> {
     /// A subPath's parent is made shared for the moment. The kernel would drop a mount on top of
     /// a subPath as soon as a lookup of that name failed in the dead file system.
     ByPeerOf(&'a Mount),
-    /// The old mount stays until its container ends.
+    /// The new mount covers the old one, which stays until its container ends.
     OnTop,
 }
 
@@ -32,7 +33,7 @@ impl<'a> Method<'a> {
     pub fn choose(
         table: &'a Table,
         old: &'a Mount,
-        live_device: (u32, u32),
+        live_device: DeviceId,
         can_attach_beneath: bool,
     ) -> Result<Self> {
         let under: Vec<&Mount> = table.under(old).collect();
@@ -58,7 +59,7 @@ impl<'a> Method<'a> {
         namespace: &MountNamespace,
         old: &Mount,
         new: &Detached,
-        bench: &Path,
+        scratch_mount_point: &Path,
     ) -> Result<()> {
         let top = namespace.enter(|inside| inside.open(old))?;
         if let Self::ByPeerOf(parent) = self {
@@ -70,7 +71,7 @@ impl<'a> Method<'a> {
                     .try_for_each(|it| namespace.enter(|inside| inside.set_propagation(it, mode)))
             };
             set(mount::SHARED)?;
-            let tucked = tuck(namespace, (parent, old), new, bench);
+            let tucked = tuck(namespace, parent, old, new, scratch_mount_point);
             // With its peer gone, a slave is what it was before: private, or its old master's.
             set(mount::SLAVE).and(tucked)?;
         }
@@ -98,15 +99,16 @@ impl<'a> Method<'a> {
 /// Mounts `new` on a peer of `parent`, at the place of `old`.
 fn tuck(
     namespace: &MountNamespace,
-    (parent, old): (&Mount, &Mount),
+    parent: &Mount,
+    old: &Mount,
     new: &Detached,
-    bench: &Path,
+    scratch_mount_point: &Path,
 ) -> Result<()> {
     let folder = old.point.parent().zip(old.point.file_name());
     let (folder, name) = folder.context("it is the root")?;
     let peer = namespace.enter(|inside| Ok(Detached::bind(inside.open_on(parent, folder)?)?))?;
     in_scratch(|| {
-        peer.attach(mount::open_path(bench)?)?;
+        peer.attach(mount::open_path(scratch_mount_point)?)?;
         let point = rustix::fs::openat(&peer, name, mount::HANDLE, Mode::empty())?;
         new.attach(point).context("cannot mount on a peer of its parent")
     })

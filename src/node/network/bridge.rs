@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::linux::{self, interface};
+use crate::log::OrLog;
 use crate::report;
 use crate::state::{self, Keep};
 
@@ -47,7 +48,7 @@ impl Bridge {
         }
         let name = format!("mountlet{:06x}", uuid::Uuid::new_v4().as_fields().0 >> 8);
         let bridge = Self { name, gateway: free_gateway(&interface::routes()?)? };
-        state::write_json(record, &bridge, Keep::Crash)?;
+        state::record::write(record, &bridge, Keep::Crash)?;
         interface::add_bridge(&bridge.name, bridge.gateway, netmask())?;
         bridge.add_rules();
         Ok(bridge)
@@ -65,12 +66,12 @@ impl Bridge {
 
     fn take_down(&self) -> Result<()> {
         for (table, rule) in self.rules() {
-            let _ = iptables(&format!("-t {table} -D {rule}"));
+            iptables(&format!("-t {table} -D {rule}")).or_debug("remove a firewall rule");
         }
         interface::remove_bridge(&self.name)
     }
 
-    /// Forwarding needs its own rules where Docker has set the policy to DROP.
+    /// Returns the firewall rules, by table. Forwarding needs its own where Docker has set the policy to DROP.
     fn rules(&self) -> [(&str, String); 3] {
         let (name, subnet) = (&self.name, self.subnet());
         [
@@ -99,9 +100,10 @@ impl Bridge {
     }
 }
 
-/// A record that a loss of power has torn names a bridge that went with it.
+/// Reads the bridge's record. One that a loss of power has torn names a bridge that went with it.
 fn read(record: &Path) -> Option<Bridge> {
-    state::read_json(record).ok().flatten()
+    let consequence = "unless the machine has restarted since, remove its bridge with `ip link`";
+    state::record::read_or_set_aside(record, consequence).ok().flatten()
 }
 
 fn netmask() -> Ipv4Addr {
@@ -129,7 +131,7 @@ fn free_gateway(routes: &[interface::Route]) -> Result<Ipv4Addr> {
     Ok(Ipv4Addr::from_bits(subnet.to_bits() + 1))
 }
 
-/// Another runtime's plugin makes these chains again when it needs them.
+/// Removes portmap's empty chains. Another runtime's plugin makes these chains again when it needs them.
 fn remove_unused_portmap_chains() {
     if !iptables("-t nat -S CNI-HOSTPORT-DNAT").is_ok_and(|rules| rules.lines().count() == 1) {
         return;
@@ -140,11 +142,13 @@ fn remove_unused_portmap_chains() {
             if let Some(number) =
                 rules.lines().position(|rule| rule.ends_with(&format!("-j {chain}")))
             {
-                let _ = iptables(&format!("-t nat -D {caller} {number}"));
+                iptables(&format!("-t nat -D {caller} {number}"))
+                    .or_debug("remove a firewall rule");
             }
         }
-        let _ = iptables(&format!("-t nat -F {chain}"))
-            .and_then(|_| iptables(&format!("-t nat -X {chain}")));
+        iptables(&format!("-t nat -F {chain}"))
+            .and_then(|_| iptables(&format!("-t nat -X {chain}")))
+            .or_debug("remove a firewall chain");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Calling the CNI plugins `bridge`, `host-local` and `portmap` for one pod.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Seek, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::bridge::Bridge;
 use crate::linux::mount;
+use crate::linux::remove;
 use crate::manifest::Resource;
 use crate::state::{self, Keep};
 use crate::volume::{containers, spec_of};
@@ -68,7 +69,7 @@ impl Attachment {
     /// Blocks, and returns the pod's address.
     pub fn add(self, pod_dir: &Path, pin: &Path) -> Result<Ipv4Addr> {
         let input = lock(pod_dir)?;
-        state::write_json(&pod_dir.join(RECORD), &self, Keep::Crash)?;
+        state::record::write(&pod_dir.join(RECORD), &self, Keep::Crash)?;
         let mut result = Value::Null;
         for config in &self.configs {
             let mut config = config.clone();
@@ -119,11 +120,13 @@ pub fn is_attached(pod_dir: &Path) -> bool {
     pod_dir.join(RECORD).exists()
 }
 
-/// Blocks.
+/// Undoes a pod's attachment. Blocks.
 pub fn delete(pod_dir: &Path, pin: &Path) -> Result<()> {
     let (input, record) = (lock(pod_dir)?, pod_dir.join(RECORD));
     // A record that a loss of power has torn describes what went with it.
-    if let Ok(Some(attachment)) = state::read_json::<Attachment>(&record) {
+    let consequence = "unless the machine has restarted since, the pod's host ports stay mapped";
+    if let Some(attachment) = state::record::read_or_set_aside::<Attachment>(&record, consequence)?
+    {
         let pin =
             if pin.is_absolute() && mount::is_mount_point(pin)? { pin } else { Path::new("") };
         attachment
@@ -132,7 +135,7 @@ pub fn delete(pod_dir: &Path, pin: &Path) -> Result<()> {
             .rev()
             .try_for_each(|config| attachment.call("DEL", config, pin, &input).map(drop))?;
     }
-    Ok(fs::remove_file(record)?)
+    remove::tree(&record)
 }
 
 /// A plugin gets this file as its stdin, so one that outlives a killed mountlet keeps the lock until

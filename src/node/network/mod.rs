@@ -26,8 +26,15 @@ pub enum NetworkMode {
     None,
 }
 
+impl NetworkMode {
+    /// Tells whether a pod is on the host's network.
+    pub fn is_hosts_for(self, pod: &PodSpec) -> bool {
+        pod.host_network == Some(true) || self == Self::Host
+    }
+}
+
 pub struct Network {
-    mode: NetworkMode,
+    pub mode: NetworkMode,
     /// On disk, since the bridge can outlive the engine's mounts.
     record: PathBuf,
     /// The addresses that are given out, in memory.
@@ -46,10 +53,6 @@ impl Network {
             bridge: OnceCell::new(),
             notice: Once::new(),
         }
-    }
-
-    pub fn is_hosts_for(&self, pod: &PodSpec) -> bool {
-        pod.host_network == Some(true) || self.mode == NetworkMode::Host
     }
 
     /// Links the namespace at `pin` to the bridge, and returns the pod's address and the host's.

@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as api;
 
-use super::{Failure, Worker};
+use super::{Failure, Worker, changed};
+use crate::backoff::Backoff;
 use crate::linux::walk;
 use crate::manifest::Quantity;
-use crate::node::control::remaining;
+use crate::node::object::remaining;
 use crate::volume::{containers, spec_of};
 
-/// The kernel announces no growth of a tree, so it is measured: often at first, then as often as
-/// the kubelet does.
-const FIRST_LOOK: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// The pauses between two measurements of a pod's disk use, whose growth the kernel does not
+/// announce: short at first, and then as long as the kubelet's.
+const MEASUREMENTS: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
 struct DiskLimit {
     what: String,
@@ -35,7 +35,7 @@ impl Worker {
         let mut desired = self.desired.subscribe();
         loop {
             let Some(seconds) = spec_of(&self.pod()).active_deadline_seconds else {
-                let _ = desired.changed().await;
+                changed(&mut desired).await;
                 continue;
             };
             let left = remaining(
@@ -50,10 +50,9 @@ impl Worker {
     }
 
     async fn outgrow_disk(&self) -> Failure {
-        let mut pause = FIRST_LOOK;
+        let mut pauses = MEASUREMENTS;
         loop {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pauses.sleep().await;
             let limits = self.disk_limits();
             if limits.is_empty() {
                 return pending().await;
@@ -85,8 +84,8 @@ impl Worker {
             else {
                 continue;
             };
-            let ready = self.host.get().zip(self.volume(&volume.name));
-            let trees = Vec::from_iter(ready.map(|(host, ready)| host.files.locate(&ready.path)));
+            let ready = self.node.get().zip(self.volume(&volume.name));
+            let trees = Vec::from_iter(ready.map(|(node, ready)| node.files.locate(&ready.path)));
             everything.extend(trees.clone());
             let what = format!("the sizeLimit of volume {}", volume.name);
             limits.extend(source.size_limit.as_ref().map(|size| DiskLimit {

@@ -18,10 +18,12 @@ use tokio_rustls::rustls::client::danger::{
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, SignatureScheme};
 
-use super::{Worker, env};
+use super::Worker;
 use crate::container::{Container, Isolation};
 use crate::csi;
 use crate::linux::namespace;
+use crate::log::OrLog;
+use crate::node::env;
 
 impl Worker {
     pub(super) async fn run_probe(
@@ -166,7 +168,7 @@ async fn send(
         .handshake(TokioIo::new(stream))
         .await?;
     let drive = async {
-        let _ = connection.await;
+        connection.await.or_debug("finish a probe's connection");
         std::future::pending().await
     };
     tokio::select! {

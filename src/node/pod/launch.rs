@@ -8,18 +8,18 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{self as api, VolumeMount};
 use serde::{Deserialize, Serialize};
 
-use super::env::{self, Env};
 use super::sandbox::Sandbox;
 use super::{Worker, dns, oom};
 use crate::container::log::Retention;
 use crate::container::{Bind, Container, Device, Spec, User};
 use crate::image::Image;
 use crate::linux::{path, remove};
-use crate::node::control::is_foreground;
-use crate::state;
+use crate::node::env::{self, Env};
+use crate::state::{Keep, record};
 use crate::volume::escape::{Escape, Expected};
 use crate::volume::{self, KUBELET_DIR, NodeFiles, Planned, spec_of};
 
+const ORIGIN: &str = "origin.json";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What a later process has to know of the image that a container was started from.
@@ -32,17 +32,29 @@ pub struct Origin {
 
 impl Origin {
     pub fn of(container: &Container) -> Option<Self> {
-        state::read_json(&container.dir.join("origin.json")).ok().flatten()
+        let consequence = "the container's image is not known until it restarts";
+        record::read_or_set_aside(&container.dir.join(ORIGIN), consequence).ok().flatten()
     }
 }
 
+/// What is known of a start by the time that its root is mounted.
+struct Launch<'a> {
+    files: &'a NodeFiles,
+    spec: &'a api::Container,
+    container: &'a Container,
+    env: &'a Env,
+    image: &'a Image,
+    root: &'a Path,
+    sandbox: &'a Sandbox,
+}
+
 impl Worker {
-    /// Whether the output of this pod's containers is the run's own.
+    /// Tells whether the output of this pod's containers is the run's own.
     pub(super) fn streams_output(&self) -> bool {
-        self.engine.output.get().is_some_and(|output| output.verbose || is_foreground(&self.pod()))
+        self.context.role.output_for(&self.pod()).is_some()
     }
 
-    /// Blocks. What it returns is to be completed once the container has started.
+    /// Starts a container's monitor. Blocks. What it returns is to be completed once the container has started.
     pub(super) fn launch(
         &self,
         spec: &api::Container,
@@ -51,12 +63,12 @@ impl Worker {
     ) -> Result<Option<Expected>> {
         // An earlier try may have got part of the way.
         if container.dir.exists() {
-            self.clean_up(container)?;
+            self.context.containers.clean_up(container)?;
             remove::tree(&container.dir)?;
         }
         let (pod, sandbox) = (self.pod(), self.sandbox.get().context("the pod has no sandbox")?);
-        let files = &self.host.get().context("the pod has no node")?.files;
-        let env = env::of(&self.engine.store, &pod, spec)?;
+        let files = &self.node.get().context("the pod has no node")?.files;
+        let env = env::of(&self.context.api.store, &pod, spec)?;
         dns::restore_hosts(&self.dir(), &pod, sandbox)?;
         container.create(&sandbox.id)?;
         let origin = Origin {
@@ -64,13 +76,13 @@ impl Worker {
             image_id: image.id.clone(),
             stop_signal: image.config.stop_signal.clone(),
         };
-        fs::write(container.dir.join("origin.json"), serde_json::to_vec(&origin)?)?;
+        record::write(&container.dir.join(ORIGIN), &origin, Keep::Crash)?;
         let root = container.mount_root(image)?;
 
         let pod_security = spec_of(&pod).security_context.clone().unwrap_or_default();
         let security = spec.security_context.clone().unwrap_or_default();
-        let (binds, escapes) =
-            self.binds(files, (spec, container), &env, (image, &root), sandbox)?;
+        let launch = Launch { files, spec, container, env: &env, image, root: &root, sandbox };
+        let (binds, escapes) = self.binds(&launch)?;
         let working_dir = spec.working_dir.as_deref().filter(|dir| !dir.is_empty());
         let seccomp_dir = Path::new(KUBELET_DIR).join("seccomp");
         let oci = Spec {
@@ -91,18 +103,12 @@ impl Worker {
         let expected = self.expect_escapes(spec, container, &escapes)?;
         let retention =
             if self.streams_output() { Retention::UntilRead } else { Retention::Rotate };
-        container.launch(&oci, &self.engine.shim, retention)?;
+        container.launch(&oci, &self.context.containers.shim, retention)?;
         Ok(expected)
     }
 
-    fn binds(
-        &self,
-        files: &NodeFiles,
-        (spec, container): (&api::Container, &Container),
-        env: &Env,
-        (image, root): (&Image, &Path),
-        sandbox: &Sandbox,
-    ) -> Result<(Vec<Bind>, Vec<Escape>)> {
+    fn binds(&self, launch: &Launch<'_>) -> Result<(Vec<Bind>, Vec<Escape>)> {
+        let Launch { files, spec, container, env, image, root, sandbox } = *launch;
         let mut planned = Vec::new();
         for (index, mount) in spec.volume_mounts.iter().flatten().enumerate() {
             let volume = self.volume(&mount.name).context("a volume is not set up")?;
@@ -168,19 +174,15 @@ impl Worker {
                 destination.display()
             );
             // `check`'s findings have told the user already.
-            self.engine.events.record(&self.key, true, "MountEscapes", message);
+            self.context.api.events.record(&self.key, true, "MountEscapes", message);
         }
-        (!escapes.is_empty()).then(|| self.engine.ledger.expect(&container.id, escapes)).transpose()
-    }
-
-    /// Blocks. Removes all that a start has left but its status and logs. May be repeated.
-    pub(super) fn clean_up(&self, container: &Container) -> Result<()> {
-        container.clean_up()?;
-        self.engine.ledger.release(&container.id)
+        (!escapes.is_empty())
+            .then(|| self.context.containers.ledger.expect(&container.id, escapes))
+            .transpose()
     }
 }
 
-/// A run's kubelet folder is new, so a profile that is not in it is read from the host's.
+/// Finds a seccomp profile. A run's kubelet folder is new, so a profile that is not in it is read from the host's.
 fn seccomp_profile(files: &NodeFiles, node_path: &Path) -> PathBuf {
     let on_node = files.real(node_path).ok().filter(|real| real.exists());
     on_node.unwrap_or_else(|| {

@@ -4,7 +4,6 @@
 //! undoes whatever the disk says there is, as it would for a pod found after a crash.
 
 mod dns;
-mod env;
 mod eviction;
 mod handler;
 mod launch;
@@ -16,7 +15,7 @@ mod stop;
 mod supervise;
 mod volumes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
@@ -26,24 +25,75 @@ use k8s_openapi::api::core::v1::{self as api, Pod};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
-pub use env::{expand, of as environment};
 pub use status::Failure;
 
-use super::control::{self, has_finished, is_deleting};
-use super::engine::Engine;
-use super::waits::Step;
-use super::{member, registration};
+use super::api_server::ApiServer;
+use super::containers::Containers;
+use super::local_node::LocalNode;
+use super::network::Network;
+use super::object::{has_finished, is_deleting};
+use super::registration::PluginRegistry;
+use super::retry::Retrier;
+use super::role::Role;
+use super::scheduler::{self, Scheduler};
+use super::start_limiter::StartLimiter;
+use super::waits::{Step, Waits};
 use crate::container::Container;
 use crate::linux::{cgroup_lock, remove};
+use crate::log::OrLog;
 use crate::manifest::{Key, Resource};
 use crate::state;
 use crate::volume::{self, Volume, Volumes, spec_of};
 use sandbox::Sandbox;
 use status::State;
 
+/// What a pod's task uses of its node.
+pub struct PodContext {
+    pub api: Arc<ApiServer>,
+    pub waits: Arc<Waits>,
+    pub retrier: Retrier,
+    pub scheduler: Scheduler,
+    pub plugins: PluginRegistry,
+    pub containers: Containers,
+    pub network: Network,
+    pub start_limiter: StartLimiter,
+    pub role: Role,
+}
+
+/// The workers of a node, by their pod's uid.
+#[derive(Default)]
+pub struct Workers(Mutex<HashMap<String, Arc<Worker>>>);
+
+impl Workers {
+    pub fn get(&self, uid: &str) -> Option<Arc<Worker>> {
+        self.0.lock().get(uid).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Worker>> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    /// Tells a pod's worker of a change, or starts one.
+    pub fn sync(self: &Arc<Self>, context: &Arc<PodContext>, pod: &Arc<Pod>) {
+        if let Some(worker) = self.get(pod.uid()) {
+            return worker.update(pod);
+        }
+        let (workers, worker) = (self.clone(), Worker::new(context, pod));
+        self.0.lock().insert(worker.uid.clone(), worker.clone());
+        let span = tracing::error_span!(parent: None, "pod", pod = %worker.key);
+        let life = async move {
+            worker.run().await;
+            workers.0.lock().remove(&worker.uid);
+        };
+        tokio::spawn(life.instrument(span));
+    }
+}
+
+/// The task of one pod, and what it has found out.
 pub struct Worker {
-    engine: Arc<Engine>,
+    context: Arc<PodContext>,
     pub key: Key,
     pub uid: String,
     /// The pod as it was last applied or deleted. Its status may be old.
@@ -51,37 +101,36 @@ pub struct Worker {
     state: watch::Sender<State>,
     /// Blocking work, which goes on when its caller is dropped.
     work: TaskTracker,
-    /// These are known in this order, once the pod has come that far.
-    host: OnceLock<Arc<volume::Host>>,
+    /// Its node. This and the next two are set in their order, as the pod comes that far.
+    node: OnceLock<Arc<volume::VolumeContext>>,
     ready_volumes: Mutex<BTreeMap<String, Volume>>,
     sandbox: OnceLock<Sandbox>,
 }
 
 impl Worker {
-    pub fn spawn(engine: &Arc<Engine>, pod: Arc<Pod>) {
+    fn new(context: &Arc<PodContext>, pod: &Arc<Pod>) -> Arc<Self> {
         let worker = Arc::new(Self {
-            engine: engine.clone(),
+            context: context.clone(),
             key: pod.key(),
             uid: pod.uid().to_owned(),
-            state: watch::Sender::new(State::new(&pod)),
+            state: watch::Sender::new(State::new(pod)),
             desired: watch::Sender::new(pod.clone()),
             work: TaskTracker::new(),
-            host: OnceLock::new(),
+            node: OnceLock::new(),
             ready_volumes: Mutex::default(),
             sandbox: OnceLock::new(),
         });
         worker.work.close();
         // A pod that an earlier process had begun keeps its node and claims, ahead of any new pod.
-        if let Some(node) = engine.node_of(&pod).filter(|_| worker.dir().exists()) {
-            engine.store.observe(&worker.key, |pod| control::assign(pod, node));
-            control::hold_claims(engine, &pod, node);
+        if let Some(node) = context.scheduler.nodes.of(pod).filter(|_| worker.dir().exists()) {
+            context.api.store.observe(&worker.key, |pod| scheduler::assign(pod, node));
+            context.scheduler.reserve(pod, node);
             worker.take_place(node);
         }
-        engine.workers.lock().insert(worker.uid.clone(), worker.clone());
-        tokio::spawn(worker.run());
+        worker
     }
 
-    pub fn update(&self, pod: &Arc<Pod>) {
+    fn update(&self, pod: &Arc<Pod>) {
         self.desired.send_if_modified(|known| {
             let changed = !Arc::ptr_eq(known, pod) && known.metadata != pod.metadata;
             *known = pod.clone();
@@ -89,15 +138,14 @@ impl Worker {
         });
     }
 
-    async fn run(self: Arc<Self>) {
-        let mut desired = self.desired.subscribe();
+    async fn run(self: &Arc<Self>) {
         let failure = if has_finished(&self.pod()) {
             None
         } else {
             self.publish_status();
             let failure = tokio::select! {
                 biased;
-                _ = desired.wait_for(|pod| is_deleting(&**pod)) => None,
+                () = self.deleted() => None,
                 failure = self.live() => failure,
             };
             Some(failure)
@@ -105,34 +153,32 @@ impl Worker {
         self.work.wait().await;
         if let Some(failure) = failure {
             self.stop_containers().await;
-            self.persist(|| async { self.publish_end(failure.clone()) }).await;
+            self.retry_undo(|| async { self.publish_end(failure.clone()) }).await;
         }
-        if !self.persist(|| self.tear_down()).await {
+        if !self.retry_undo(|| self.tear_down()).await {
             self.give_up().await;
         }
-        self.engine.holds.release(&self.uid);
+        self.context.scheduler.reservations.release(&self.uid);
         self.state.send_modify(|state| state.at_rest = true);
 
-        let _ = desired.wait_for(|pod| is_deleting(&**pod)).await;
-        self.persist(|| self.remove()).await;
-        self.engine.workers.lock().remove(&self.uid);
+        self.deleted().await;
+        self.retry_undo(|| self.remove()).await;
         // After an abandoned teardown, the object has to go all the same.
-        if self
-            .engine
-            .store
-            .get::<Pod>(&self.key.namespace, &self.key.name)
-            .is_some_and(|pod| pod.uid() == self.uid)
-        {
-            let _ = self.engine.forget(&self.key);
+        if self.stored().is_some() {
+            self.context.api.forget(&self.key).or_warn("remove the pod's object");
         }
+    }
+
+    async fn deleted(&self) {
+        until(&self.desired, |pod| is_deleting(&**pod)).await;
     }
 
     /// Returns when the pod has finished, with the reason if that is not its containers' doing.
     async fn live(self: &Arc<Self>) -> Option<Failure> {
-        if self.host.get().is_none() {
+        if self.node.get().is_none() {
             cgroup_lock::warm();
             let schedule = || async {
-                let node = control::schedule(&self.engine, &self.pod())?;
+                let node = self.context.scheduler.schedule(&self.pod())?;
                 state::create_private_dir(&self.dir())?;
                 Ok(node)
             };
@@ -143,23 +189,22 @@ impl Worker {
             let sandbox = self
                 .retry(Step::Sandbox, "its network is being set up", || self.set_up_sandbox())
                 .await;
-            let _ = self.sandbox.set(sandbox);
+            self.sandbox.get_or_init(|| sandbox);
             self.publish_status();
             let count = self.state.borrow().containers.len();
             let containers = join_all((0..count).map(|index| self.supervise(index)));
             tokio::join!(containers, self.keep_volumes_fresh()).1
         };
-        let mut state = self.state.subscribe();
         tokio::select! {
             never = started => match never {},
-            _ = state.wait_for(State::has_finished) => None,
+            () = until(&self.state, State::has_finished) => None,
             failure = self.enforce_limits() => Some(failure),
         }
     }
 
-    fn take_place(&self, node: &member::Node) {
-        let _ = self.host.set(node.host.clone());
-        registration::watch_if_needed(&self.engine, node, &self.pod());
+    fn take_place(&self, node: &LocalNode) {
+        self.node.get_or_init(|| node.context.clone());
+        self.context.plugins.watch_if_needed(node, &self.pod());
     }
 
     async fn tear_down(self: &Arc<Self>) -> Result<()> {
@@ -167,32 +212,31 @@ impl Worker {
         self.clean_up_containers().await?;
         let (dir, pin) = (self.dir(), self.network_pin());
         let (volumes, network) =
-            tokio::join!(volumes.tear_down(), self.engine.network.disconnect(&dir, &pin));
+            tokio::join!(volumes.tear_down(), self.context.network.disconnect(&dir, &pin));
         volumes.and(network)?;
         self.blocking(|worker| sandbox::remove(&worker.memory())).await
     }
 
     /// Does what can be done without the drivers. The claims stay, as they may still be published.
     async fn give_up(self: &Arc<Self>) {
-        self.engine
-            .waits
-            .abandoned
-            .send_modify(|keys| keys.extend(control::claims_of(&self.pod())));
-        let _ = self.engine.network.disconnect(&self.dir(), &self.network_pin()).await;
-        let _ = self.blocking(|worker| sandbox::remove(&worker.memory())).await;
+        self.context.waits.abandon(scheduler::claims_of(&self.pod()));
+        let (dir, pin) = (self.dir(), self.network_pin());
+        self.context.network.disconnect(&dir, &pin).await.or_warn("disconnect the pod's network");
+        let removed = self.blocking(|worker| sandbox::remove(&worker.memory())).await;
+        removed.or_warn("remove the pod's namespaces");
     }
 
     async fn remove(self: &Arc<Self>) -> Result<()> {
         self.blocking(|worker| remove::tree(&worker.dir())).await?;
-        self.engine.forget(&self.key)
+        self.context.api.forget(&self.key)
     }
 
     /// Retries a step of the pod's end. Returns false if that has been given up.
-    async fn persist<F: Future<Output = Result<()>>>(&self, attempt: impl FnMut() -> F) -> bool {
+    async fn retry_undo<F: Future<Output = Result<()>>>(&self, attempt: impl FnMut() -> F) -> bool {
         tokio::select! {
             biased;
             () = self.retry(Step::Undo, "its volumes are being torn down", attempt) => true,
-            () = self.engine.waits.until_abandoned(&self.key) => false,
+            () = self.context.waits.until_abandoned(&self.key) => false,
         }
     }
 
@@ -203,7 +247,10 @@ impl Worker {
         attempt: impl FnMut() -> F,
     ) -> T {
         let show = || self.publish_status();
-        self.engine.retry(self.engine.waits.begin(&self.key, step, &show), doing, attempt).await
+        self.context
+            .retrier
+            .retry(self.context.waits.begin(&self.key, step, &show), doing, attempt)
+            .await
     }
 
     async fn blocking<T: Send + 'static>(
@@ -225,23 +272,27 @@ impl Worker {
                 state.containers[index].status.ready || state.containers[index].concluded.is_some()
             })
         };
-        let _ = self.state.subscribe().wait_for(is_known).await;
+        until(&self.state, is_known).await;
     }
 
-    /// Whether it has finished and been torn down, so that only its logs are left.
+    /// Tells whether it has finished and been torn down, so that only its logs are left.
     pub fn is_at_rest(&self) -> bool {
         self.state.borrow().at_rest
     }
 
-    /// With its node and status, as the store has it.
+    /// Returns the pod with its node and status, as the store has it.
     pub fn pod(&self) -> Arc<Pod> {
-        let stored = self.engine.store.get::<Pod>(&self.key.namespace, &self.key.name);
-        stored.filter(|pod| pod.uid() == self.uid).unwrap_or_else(|| self.desired.borrow().clone())
+        self.stored().unwrap_or_else(|| self.desired.borrow().clone())
     }
 
-    /// `None` until the pod has a node.
+    fn stored(&self) -> Option<Arc<Pod>> {
+        let stored = self.context.api.store.get::<Pod>(&self.key.namespace, &self.key.name);
+        stored.filter(|pod| pod.uid() == self.uid)
+    }
+
+    /// Returns the pod's volumes, once it has a node.
     pub fn volumes(&self) -> Option<Volumes> {
-        Some(Volumes { host: self.host.get()?.clone(), pod: self.pod(), work: self.work.clone() })
+        Some(Volumes { node: self.node.get()?.clone(), pod: self.pod(), work: self.work.clone() })
     }
 
     fn container_spec(&self, index: usize) -> api::Container {
@@ -256,29 +307,28 @@ impl Worker {
         self.state.borrow().containers[index].status.name.clone()
     }
 
-    /// Exists from the moment that the pod holds anything.
     fn dir(&self) -> PathBuf {
-        self.engine.folder.pods().join(&self.uid)
+        self.context.containers.pod_dir(&self.uid)
     }
 
     fn memory(&self) -> PathBuf {
-        self.engine.folder.memory().join("pods").join(&self.uid)
+        self.context.containers.pod_memory(&self.uid)
     }
 
     pub fn container(&self, name: &str, attempt: u32) -> Container {
-        container(&self.engine, &self.uid, name, attempt)
+        self.context.containers.get(&self.uid, name, attempt)
     }
 
-    /// The starts of a container that are on disk, oldest first.
+    /// Returns the starts of a container that are on disk, oldest first.
     pub fn attempts(&self, name: &str) -> Vec<u32> {
-        let all = attempts_in(&self.dir()).into_iter();
+        let all = self.context.containers.starts_of(&self.uid).into_iter();
         let mut numbers: Vec<u32> =
             all.filter(|(each, _)| each == name).map(|(_, number)| number).collect();
         numbers.sort_unstable();
         numbers
     }
 
-    /// The container of this name, if it is running.
+    /// Returns the container of this name, if it is running.
     pub fn running(&self, name: &str) -> Option<Container> {
         let container = self.container(name, *self.attempts(name).last()?);
         let status = container.status();
@@ -286,51 +336,15 @@ impl Worker {
     }
 }
 
-fn container(engine: &Engine, uid: &str, name: &str, attempt: u32) -> Container {
-    let relative = format!("{uid}/{name}.{attempt}");
-    Container {
-        id: format!("mountlet-{uid}-{name}-{attempt}"),
-        dir: engine.folder.pods().join(&relative),
-        bundle: engine.folder.memory().join("pods").join(&relative),
-        runtime: engine.runtime.clone(),
+/// Waits until a value passes `test`.
+async fn until<T>(value: &watch::Sender<T>, test: impl FnMut(&T) -> bool) {
+    // This fails only once the sender has gone, and that is borrowed here.
+    let _ = value.subscribe().wait_for(test).await;
+}
+
+/// Waits for a change that a subscriber has not seen.
+async fn changed<T>(value: &mut watch::Receiver<T>) {
+    if value.changed().await.is_err() {
+        std::future::pending().await
     }
-}
-
-fn attempts_in(pod_dir: &std::path::Path) -> Vec<(String, u32)> {
-    let parse = |path: PathBuf| {
-        let (name, number) = path.file_name()?.to_str()?.split_once('.')?;
-        Some((name.to_owned(), number.parse().ok()?))
-    };
-    state::list(pod_dir).unwrap_or_default().into_iter().filter_map(parse).collect()
-}
-
-/// The pod whose container has this cgroup.
-pub fn uid_of_cgroup(name: &str) -> Option<&str> {
-    name.strip_prefix("mountlet-")?.get(..36)
-}
-
-/// Removes what is left of pods that are not in the store, as after a run whose mounts were lost.
-pub async fn remove_orphans(engine: &Engine) -> Result<()> {
-    let pods = engine.store.list::<Pod>();
-    for dir in state::list(&engine.folder.pods())? {
-        let uid = dir.file_name().unwrap_or_default().to_string_lossy();
-        if pods.iter().any(|pod| pod.uid() == uid) {
-            continue;
-        }
-        for (name, attempt) in attempts_in(&dir) {
-            let orphan = container(engine, &uid, &name, attempt);
-            orphan.clean_up()?;
-            engine.ledger.release(&orphan.id)?;
-        }
-        engine.network.disconnect(&dir, "".as_ref()).await?;
-        for node in &engine.nodes {
-            let kubelet = node.host.files.locate(volume::KUBELET_DIR.as_ref());
-            remove::tree(&kubelet.join("pods").join(&*uid))?;
-            if pods.is_empty() {
-                remove::tree(&kubelet.join("plugins/kubernetes.io/csi"))?;
-            }
-        }
-        remove::tree(&dir)?;
-    }
-    Ok(())
 }

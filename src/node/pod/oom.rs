@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{self as api, Pod};
 
 use crate::manifest::Quantity;
-use crate::node::mounters::is_mounter_pod;
+use crate::node::object::is_mounter_pod;
 use crate::volume::{containers, spec_of};
 
 /// The kubelet's `oom_score_adj`, by the pod's QoS class. Where that is negative, the container

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::Worker;
 use super::status::Role;
 use crate::container::Container;
+use crate::log::OrLog;
 
 /// Counts a probe's results in a row.
 struct Prober<'a> {
@@ -51,7 +52,12 @@ impl<'a> Prober<'a> {
                 error.context(format!("container {}: {} probe failed", spec.name, self.kind))
             });
             if let Err(error) = &result {
-                worker.engine.events.record(&worker.key, true, "Unhealthy", format!("{error:#}"));
+                worker.context.api.events.record(
+                    &worker.key,
+                    true,
+                    "Unhealthy",
+                    format!("{error:#}"),
+                );
             }
             let passed = result.is_ok();
             self.streak =
@@ -69,7 +75,8 @@ impl<'a> Prober<'a> {
 }
 
 impl Worker {
-    /// Returns only if the container has to be killed, with the grace period of the probe that says so.
+    /// Runs the hook and the probes. Returns only if the container has to be killed,
+    /// with the grace period of the probe that says so.
     pub(super) async fn check_health(&self, index: usize, container: &Container) -> Option<i64> {
         let age = container.status().started.and_then(|at| at.elapsed().ok()).unwrap_or_default();
         let (spec, started) = (
@@ -77,7 +84,11 @@ impl Worker {
             Instant::now().checked_sub(age).unwrap_or_else(Instant::now),
         );
         let condemn = |error: anyhow::Error, probe: Option<&Probe>| {
-            self.engine.events.warn(&self.key, "Killing", format_args!("{error:#}; stopping it"));
+            self.context.api.events.warn(
+                &self.key,
+                "Killing",
+                format_args!("{error:#}; stopping it"),
+            );
             probe.and_then(|probe| probe.termination_grace_period_seconds)
         };
         // A container that is adopted later does not go through these two again.
@@ -99,13 +110,13 @@ impl Worker {
             {
                 return condemn(error, Some(probe));
             }
-            let _ = std::fs::write(has_started, "");
+            std::fs::write(has_started, "").or_warn("note that a container has started");
         }
         self.change(index, |each| {
             each.has_had_turn = true;
-            each.cleared |= each.role == Role::Sidecar;
-            (each.status.started, each.status.ready) =
-                (Some(true), each.role != Role::Init && spec.readiness_probe.is_none());
+            each.unblocks_next |= each.role == Role::Sidecar;
+            each.status.started = Some(true);
+            each.status.ready = each.role != Role::Init && spec.readiness_probe.is_none();
         });
 
         let readiness = async {

@@ -19,7 +19,8 @@ use super::{Worker, dns};
 use crate::container::{Isolation, Namespaces};
 use crate::linux::namespace::{self, Namespace};
 use crate::linux::{interface, mount, path, remove, socket};
-use crate::state::{self, Keep};
+use crate::log::OrLog;
+use crate::state::{self, Keep, record};
 use crate::volume::{containers, spec_of};
 
 const FOLDER: &str = "sandbox";
@@ -42,11 +43,11 @@ impl Worker {
     }
 
     pub(super) async fn set_up_sandbox(self: &Arc<Self>) -> Result<Sandbox> {
-        let record = self.memory().join(FOLDER).join("ready.json");
-        if let Some(sandbox) = state::read_json(&record)? {
+        let file = self.memory().join(FOLDER).join("ready.json");
+        if let Some(sandbox) = record::read(&file, "delete the pod")? {
             return Ok(sandbox);
         }
-        let (network, pod) = (&self.engine.network, self.pod());
+        let (network, pod) = (&self.context.network, self.pod());
         network.disconnect(&self.dir(), &self.network_pin()).await?;
         let mut sandbox = self.blocking(Self::make_sandbox).await?;
         if sandbox.namespaces.network != Isolation::Host {
@@ -55,7 +56,7 @@ impl Worker {
                 connected.unwrap_or((Ipv4Addr::LOCALHOST, sandbox.host_ip));
         }
         dns::write_files(&self.dir(), &pod, &sandbox)?;
-        state::write_json(&record, &sandbox, Keep::Crash)?;
+        record::write(&file, &sandbox, Keep::Crash)?;
         Ok(sandbox)
     }
 
@@ -68,7 +69,7 @@ impl Worker {
             if host { Isolation::Host } else { Isolation::Shared(folder.join(name)) }
         };
         let namespaces = Namespaces {
-            network: shared_unless(self.engine.network.is_hosts_for(spec), "net"),
+            network: shared_unless(self.context.network.mode.is_hosts_for(spec), "net"),
             ipc: match spec.host_ipc == Some(true) {
                 false if has_nobody_to_share_with(spec) => Isolation::Own,
                 host => shared_unless(host, "ipc"),
@@ -92,7 +93,7 @@ impl Worker {
             if let Isolation::Shared(pin) = &namespaces.pid {
                 let _in_runtime = runtime.enter();
                 Namespace::Pid.unshare()?;
-                start_pause(&self.engine.shim, &folder)?;
+                start_pause(&self.context.containers.shim, &folder)?;
                 Namespace::Pid.pin(pin)?;
             }
             Ok(())
@@ -108,6 +109,8 @@ impl Worker {
     }
 }
 
+/// Tells whether a pod has one container that starts once.
+///
 /// Such a pod needs no mount on the host for its IPC namespace and `/dev/shm`, and each of those
 /// slows every later start. A volume above `/dev/shm` would hide the container's own.
 fn has_nobody_to_share_with(spec: &PodSpec) -> bool {
@@ -133,7 +136,7 @@ fn pid_isolation(spec: &PodSpec, folder: &Path) -> Isolation {
     }
 }
 
-/// The pod's processes can see this one, so it gets no environment, and an empty root.
+/// Starts a pod's PID 1. The pod's processes can see it, so it gets no environment, and an empty root.
 fn start_pause(shim: &Path, folder: &Path) -> Result<()> {
     let (listener, empty) = (socket::listen(&folder.join(PAUSE_SOCKET))?, folder.join("empty"));
     state::create_private_dir(&empty)?;
@@ -152,7 +155,8 @@ fn start_pause(shim: &Path, folder: &Path) -> Result<()> {
 
 fn remove_folder(folder: &Path) -> Result<()> {
     if let Ok(mut pause) = socket::connect(&folder.join(PAUSE_SOCKET)) {
-        let _ = pause.read(&mut [0]);
+        // The call tells it to exit, and the read ends when it has.
+        pause.read(&mut [0]).or_debug("wait for the pod's PID 1");
     }
     remove::tree(folder)
 }

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tokio_util::task::TaskTracker;
 
 use super::Worker;
-use crate::node::control::has_finished;
+use crate::node::object::has_finished;
 use crate::node::sidecar;
 use crate::node::waits::{Step, Wait};
 use crate::store;
@@ -43,11 +43,11 @@ pub struct Tracked {
     pub role: Role,
     pub status: ContainerStatus,
     /// Whether the containers after it may start.
-    pub cleared: bool,
+    pub unblocks_next: bool,
     /// Whether it has had its first try and its postStart, which the next container waits for.
     pub has_had_turn: bool,
     /// Whether it has ended, and will not be started again.
-    pub done: bool,
+    pub finished: bool,
     /// The last start whose end has been dealt with.
     pub concluded: Option<u32>,
     /// What copies its output, under `run`.
@@ -78,9 +78,9 @@ impl State {
             Tracked {
                 role,
                 status,
-                cleared: role == Role::Main,
+                unblocks_next: role == Role::Main,
                 has_had_turn: false,
-                done: false,
+                finished: false,
                 concluded: None,
                 follower,
             }
@@ -98,13 +98,13 @@ impl State {
     }
 
     fn has_failed_init(&self) -> bool {
-        self.with_role(Role::Init).any(|each| each.done && each.has_failed())
+        self.with_role(Role::Init).any(|each| each.finished && each.has_failed())
     }
 
-    /// A pod of skipped sidecars alone never finishes, as they would not.
+    /// Tells whether the pod is over. One of skipped sidecars alone never finishes, as they would not.
     pub fn has_finished(&self) -> bool {
         let has_main = self.with_role(Role::Main).next().is_some();
-        self.has_failed_init() || (has_main && self.with_role(Role::Main).all(|each| each.done))
+        self.has_failed_init() || (has_main && self.with_role(Role::Main).all(|each| each.finished))
     }
 }
 
@@ -118,10 +118,10 @@ impl Worker {
         self.publish_status();
     }
 
-    /// In memory only: a new process works the same status out from the containers' folders.
+    /// Shows the pod's status, in memory only: a new process works the same status out from the containers' folders.
     pub(super) fn publish_status(&self) {
-        let waits = self.engine.waits.of(&self.key);
-        self.engine.store.observe(&self.key, |pod: &mut Pod| {
+        let waits = self.context.waits.of(&self.key);
+        self.context.api.store.observe(&self.key, |pod: &mut Pod| {
             if pod.metadata.uid.as_ref() != Some(&self.uid) {
                 return;
             }
@@ -135,7 +135,7 @@ impl Worker {
         });
     }
 
-    /// On disk, since a pod that has finished must never run again.
+    /// Records the pod's end on disk, since a pod that has finished must never run again.
     pub(super) fn publish_end(&self, failure: Option<Failure>) -> Result<()> {
         let failed = {
             let state = self.state.borrow();
@@ -143,7 +143,7 @@ impl Worker {
                 || state.has_failed_init()
                 || state.with_role(Role::Main).any(Tracked::has_failed)
         };
-        self.engine.store.update(&self.key, |pod: &mut Pod| {
+        self.context.api.store.update(&self.key, |pod: &mut Pod| {
             let mut status = self.status(pod, &[]);
             status.phase = Some(if failed { "Failed" } else { "Succeeded" }.into());
             (status.reason, status.message) =
@@ -154,7 +154,7 @@ impl Worker {
 
     fn status(&self, pod: &Pod, waits: &[(Step, Wait)]) -> PodStatus {
         let (state, sandbox) = (self.state.borrow(), self.sandbox.get());
-        let initialized = state.containers.iter().all(|each| each.cleared);
+        let initialized = state.containers.iter().all(|each| each.unblocks_next);
         let statuses = |main: bool| {
             let chosen = state.containers.iter().filter(|each| (each.role == Role::Main) == main);
             let all: Vec<_> =
@@ -191,7 +191,7 @@ impl Worker {
                 condition("Initialized", initialized, None),
                 condition("Ready", is_ready, None),
                 condition("ContainersReady", is_ready, None),
-                condition("PodScheduled", self.host.get().is_some(), unscheduled),
+                condition("PodScheduled", self.node.get().is_some(), unscheduled),
             ]),
             message: waits.first().map(|(_, wait)| wait.message.clone()),
             host_ips: host_ip.clone().map(|ip| vec![HostIP { ip }]),

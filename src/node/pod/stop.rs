@@ -9,17 +9,17 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::launch::Origin;
 use super::status::Role;
-use super::{Worker, attempts_in};
+use super::{Worker, changed};
 use crate::container::Container;
 use crate::linux::signal;
-use crate::node::control::is_foreground;
+use crate::node::object::is_foreground;
 use crate::volume::spec_of;
 
 /// The kubelet grants this much after the signal, even when a hook has used up the grace period.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 impl Worker {
-    /// Sidecars go last, and in reverse order, so that they serve the others to their end.
+    /// Stops a pod's containers. Sidecars go last, and in reverse order, so that they serve the others to their end.
     pub(super) async fn stop_containers(self: &Arc<Self>) {
         let deadline = self.deadline(self.pod().metadata.deletion_grace_period_seconds);
         let (sidecars, others): (Vec<_>, Vec<_>) = {
@@ -46,7 +46,7 @@ impl Worker {
         self.conclude(index, attempt).await;
     }
 
-    /// When a container that is stopped now gets SIGKILL. `None` means at once.
+    /// Returns when a container that is stopped now gets SIGKILL. `None` means at once.
     pub(super) fn deadline(&self, seconds: Option<i64>) -> Option<Instant> {
         let seconds =
             seconds.or(spec_of(&self.pod()).termination_grace_period_seconds).unwrap_or(30);
@@ -54,7 +54,7 @@ impl Worker {
         (seconds > 0).then(|| Instant::now() + Duration::from_secs(seconds.into()))
     }
 
-    /// Returns when the container has ended.
+    /// Stops a container, and returns when it has ended.
     pub(super) async fn terminate(
         &self,
         index: usize,
@@ -78,11 +78,11 @@ impl Worker {
         }
     }
 
-    /// Returns when there is no point in waiting any longer.
+    /// Runs preStop and sends the stop signal. Returns when there is no point in waiting any longer.
     async fn ask_to_stop(&self, index: usize, container: &Container, deadline: Instant) {
         let Ok(status) = timeout_at(deadline, container.started()).await else { return };
         let spec = self.container_spec(index);
-        self.engine.events.normal(
+        self.context.api.events.normal(
             &self.key,
             "Killing",
             format_args!("stopping container {}", spec.name),
@@ -93,7 +93,7 @@ impl Worker {
                 timeout_at(deadline, self.run_hook(&spec, container, &hook)).await
         {
             let error = error.context(format!("container {}: preStop failed", spec.name));
-            self.engine.events.warn(&self.key, "FailedPreStopHook", error);
+            self.context.api.events.warn(&self.key, "FailedPreStopHook", error);
         }
         let name = lifecycle.stop_signal.or_else(|| Origin::of(container)?.stop_signal);
         let number = name.and_then(|name| signal::number(&name)).unwrap_or(libc::SIGTERM);
@@ -105,13 +105,15 @@ impl Worker {
         }
     }
 
-    /// Such a container is not waited for if it cannot hear the signal, as `sleep` cannot.
+    /// Tells whether a container only keeps a command from ending. Such a one is not waited for if
+    /// it cannot hear the signal, as `sleep` cannot.
     fn is_in_runs_way(&self, index: usize) -> bool {
-        let (run, state) = (self.engine.output.get(), self.state.borrow());
+        let (role, state) = (&self.context.role, self.state.borrow());
         let is_spent_sidecar =
             state.containers[index].role == Role::Sidecar && state.has_finished();
-        (self.engine.is_closing() && !is_foreground(&self.pod()))
-            || run.is_some_and(|run| is_spent_sidecar || run.failed.is_cancelled())
+        (self.context.api.is_closing() && !is_foreground(&self.pod()))
+            || (role.awaits_pods() && is_spent_sidecar)
+            || role.has_failed()
     }
 
     /// Returns when a delete with a shorter grace period has run out.
@@ -126,14 +128,14 @@ impl Worker {
             match soonest {
                 Some(deadline) if timeout_at(deadline, desired.changed()).await.is_err() => return,
                 Some(_) => {}
-                None => drop(desired.changed().await),
+                None => changed(&mut desired).await,
             }
         }
     }
 
     /// Finishes what an error or a crash has left undone, before the volumes go.
     pub(super) async fn clean_up_containers(self: &Arc<Self>) -> Result<()> {
-        let all = attempts_in(&self.dir()).into_iter();
+        let all = self.context.containers.starts_of(&self.uid).into_iter();
         let concluded = |(name, attempt): &(String, u32)| {
             let containers = &self.state.borrow().containers;
             containers
@@ -141,7 +143,10 @@ impl Worker {
                 .any(|each| each.status.name == *name && each.concluded == Some(*attempt))
         };
         for (name, attempt) in all.filter(|each| !concluded(each)).collect::<Vec<_>>() {
-            self.blocking(move |worker| worker.clean_up(&worker.container(&name, attempt))).await?;
+            self.blocking(move |worker| {
+                worker.context.containers.clean_up(&worker.container(&name, attempt))
+            })
+            .await?;
         }
         Ok(())
     }

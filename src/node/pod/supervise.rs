@@ -10,31 +10,32 @@ use k8s_openapi::api::core::v1::{
     self as api, ContainerState, ContainerStateRunning, ContainerStateTerminated,
 };
 
-use super::Worker;
 use super::launch::Origin;
 use super::status::{Role, Tracked, time};
+use super::{Worker, changed, until};
 use crate::container::{Container, End, Ending, Status};
 use crate::linux::{cgroup_lock, remove};
-use crate::node::control::is_foreground;
-use crate::node::waits::{Backoff, Step};
+use crate::log::OrLog;
+use crate::node::abilities::is_driver_pod;
+use crate::node::containers::Containers;
+use crate::node::object::is_foreground;
+use crate::node::retry::BACKOFF;
+use crate::node::waits::Step;
 use crate::pending::Awaited;
 use crate::report;
 use crate::volume::spec_of;
 
-/// How the Go client says that it found no cluster.
-const SIGNS_OF_NEEDING_THE_API: [&str; 5] = [
-    "KUBERNETES_SERVICE_HOST",
-    "in-cluster configuration",
-    "no configuration has been provided",
-    "/var/run/secrets/kubernetes.io/serviceaccount",
-    "KUBERNETES_MASTER",
-];
+/// The runtime may fail to start a container once or twice for a passing cause.
+const START_ERRORS_TO_BELIEVE: u32 = 3;
+/// A driver whose pause between restarts has grown to this has crashed nine times in a row, over
+/// 25 s. A run then stops counting on it, unless another pod is still starting.
+const HOPELESS_PAUSE: Duration = Duration::from_secs(25);
 
 impl Worker {
     pub(super) async fn supervise(self: &Arc<Self>, index: usize) {
         let name = self.container_name(index);
         let mut attempt = self.attempts(&name).pop().unwrap_or(0);
-        let mut backoff = Backoff::new();
+        let mut backoff = BACKOFF;
         self.recall_previous(index, attempt);
         loop {
             let container = self.container(&name, attempt);
@@ -47,7 +48,8 @@ impl Worker {
                 self.set_running(index, attempt, &container, &status);
                 let running = container.clone();
                 // What stays is removed when the container ends.
-                let _ = self.blocking(move |_| running.drop_host_mounts()).await;
+                let dropped = self.blocking(move |_| running.drop_host_mounts()).await;
+                dropped.or_debug("drop the host's mounts of a container");
                 tokio::select! {
                     _ = container.ended() => {}
                     grace = self.check_health(index, &container) => kill_within = Some(self.deadline(grace)),
@@ -63,27 +65,27 @@ impl Worker {
             let is_stale = self.sandbox.get().is_some_and(|sandbox| sandbox.id != status.sandbox);
             if !self.restarts(index, &end, kill_within.is_some(), is_stale) {
                 return self.change(index, |each| {
-                    (each.done, each.cleared) = (true, each.cleared || end.code == 0);
+                    each.finished = true;
+                    each.unblocks_next |= end.code == 0;
                     each.status.ready = each.role == Role::Init && end.code == 0;
                 });
             }
             let lasted = status.started.and_then(|started| end.at.duration_since(started).ok());
-            if lasted > Some(2 * Backoff::LONGEST) || is_stale {
-                backoff = Backoff::new();
+            if lasted > Some(2 * BACKOFF.longest()) || is_stale {
+                backoff.reset();
             }
-            self.pause_before_restart(index, (&container, attempt), &end, backoff.next()).await;
+            self.pause_before_restart(index, attempt, &end, backoff.next()).await;
             // The start before this one stays, for `logs --previous`.
             if let Some(old) = attempt.checked_sub(1).map(|old| self.container(&name, old)) {
-                let _ = self.blocking(move |_| remove::tree(&old.dir)).await;
+                self.blocking(move |_| remove::tree(&old.dir)).await.or_warn("remove old logs");
             }
             attempt += 1;
         }
     }
 
     async fn start(self: &Arc<Self>, index: usize, container: &Container) -> Status {
-        let mut state = self.state.subscribe();
-        let lets_pass = |each: &Tracked| each.cleared && each.has_had_turn;
-        let _ = state.wait_for(|state| state.containers[..index].iter().all(lets_pass)).await;
+        let lets_pass = |each: &Tracked| each.unblocks_next && each.has_had_turn;
+        until(&self.state, |state| state.containers[..index].iter().all(lets_pass)).await;
         let name = self.container_name(index);
         let pull = || async {
             let (spec, volumes) =
@@ -99,10 +101,14 @@ impl Worker {
         let launch = || {
             let start =
                 self.launch_and_await(index, spec.clone(), container.clone(), image.clone());
-            self.engine.turns.take(start).inspect_err(|_| self.end_turn(index))
+            self.context.start_limiter.run(start).inspect_err(|_| self.end_turn(index))
         };
         let status = self.retry(Step::Container(name.clone()), "it is being started", launch).await;
-        self.engine.events.normal(&self.key, "Started", format_args!("started container {name}"));
+        self.context.api.events.normal(
+            &self.key,
+            "Started",
+            format_args!("started container {name}"),
+        );
         status
     }
 
@@ -122,8 +128,9 @@ impl Worker {
             (container.clone(), self.state.borrow().containers[index].follower.clone());
         let expected = self.blocking(move |worker| {
             let expected = worker.launch(&spec, &launched, &image)?;
-            if let Some(output) = worker.engine.output.get().filter(|_| worker.streams_output()) {
-                follower.spawn_blocking(output.follow(&worker.pod(), &spec.name, launched.log()));
+            let pod = worker.pod();
+            if let Some(output) = worker.context.role.output_for(&pod) {
+                follower.spawn_blocking(output.follow(&pod, &spec.name, launched.log()));
             }
             Ok(expected)
         });
@@ -131,14 +138,14 @@ impl Worker {
         let status = container.started().await;
         if let Some(expected) = expected {
             // Without this, the ledger goes by what the escaped mount shows.
-            let _ = self.blocking(move |_| expected.happened()).await;
+            self.blocking(move |_| expected.happened()).await.or_debug("note an escaped mount");
         }
         anyhow::ensure!(status.launched, "its monitor ended before it could start the runtime");
         if matches!(status.end, Some(End { how: Ending::StartError(_), .. })) {
             // A runtime that can start nothing is mountlet's failure, and not the container's.
             let scratch = self.memory().join(format!("trial-{index}"));
-            self.blocking(move |worker| worker.engine.runtime.trial(&worker.engine.shim, &scratch))
-                .await?;
+            let Containers { runtime, shim, .. } = self.context.containers.clone();
+            self.blocking(move |_| runtime.trial(&shim, &scratch)).await?;
         }
         Ok(status)
     }
@@ -158,15 +165,18 @@ impl Worker {
         self.change(index, |each| {
             let status = &mut each.status;
             if let Some(origin) = origin {
-                (status.image, status.image_id) = (origin.image, origin.image_id);
+                status.image = origin.image;
+                status.image_id = origin.image_id;
             }
             status.container_id = Some(format!("mountlet://{}", container.id));
-            (status.restart_count, status.state) = (attempt.cast_signed(), Some(state));
-            (status.ready, status.started) = (false, Some(false));
+            status.restart_count = attempt.cast_signed();
+            status.state = Some(state);
+            status.ready = false;
+            status.started = Some(false);
         });
     }
 
-    /// After a restart of mountlet, the end of the start before this one is still of interest.
+    /// Shows how the start before this one ended, which matters after a restart of mountlet.
     fn recall_previous(&self, index: usize, attempt: u32) {
         let Some(previous) = attempt
             .checked_sub(1)
@@ -186,7 +196,8 @@ impl Worker {
         let (ended, follower) =
             (container.clone(), self.state.borrow().containers[index].follower.clone());
         // If this fails, the pod's teardown tries again, and says so.
-        let cleaned = self.blocking(move |worker| worker.clean_up(&ended)).await.is_ok();
+        let cleaned =
+            self.blocking(move |worker| worker.context.containers.clean_up(&ended)).await.is_ok();
         follower.wait().await;
         let end = container.status().end.or(unrecorded)?;
         self.set_state(
@@ -217,7 +228,7 @@ impl Worker {
                 ("ContainerStatusUnknown", "was lost with its monitor, or in a reboot".to_owned())
             }
         };
-        self.engine.events.warn(&self.key, reason, format_args!("container {name} {what}"));
+        self.context.api.events.warn(&self.key, reason, format_args!("container {name} {what}"));
     }
 
     fn restarts(&self, index: usize, end: &End, was_killed: bool, is_stale: bool) -> bool {
@@ -234,23 +245,19 @@ impl Worker {
         }
     }
 
-    async fn pause_before_restart(
-        &self,
-        index: usize,
-        (container, attempt): (&Container, u32),
-        end: &End,
-        pause: Duration,
-    ) {
+    async fn pause_before_restart(&self, index: usize, attempt: u32, end: &End, pause: Duration) {
         let (name, pod) = (self.container_name(index), self.pod());
+        let container = &self.container(&name, attempt);
         let last_words = container.log().last_words(20, 4096);
-        let needs_api = SIGNS_OF_NEEDING_THE_API.iter().any(|sign| last_words.contains(sign))
-            && !is_foreground(&pod);
+        let is_hopeless_driver =
+            end.code != 0 && pause >= HOPELESS_PAUSE && !is_foreground(&pod) && is_driver_pod(&pod);
         let (what, awaited) = match &end.how {
-            _ if needs_api => {
-                ("it needs the Kubernetes API, which one machine does not have".to_owned(), None)
-            }
-            Ending::StartError(complaint) if attempt >= 2 => {
+            Ending::StartError(complaint) if attempt + 1 >= START_ERRORS_TO_BELIEVE => {
                 (format!("it cannot be started: {complaint}"), None)
+            }
+            _ if is_hopeless_driver => {
+                let hint = "if it needs the Kubernetes API, it cannot run on one machine";
+                (format!("it keeps exiting with {}; {hint}", end.code), Some(Awaited::Peer))
             }
             _ => (
                 format!("it exited with {}, and is being restarted", end.code),
@@ -263,10 +270,10 @@ impl Worker {
         }
         let always = spec_of(&pod).restart_policy.as_deref() == Some("Always")
             && self.state.borrow().containers[index].role == Role::Main;
-        if end.code == 0 && always && is_foreground(&pod) && self.engine.output.get().is_some() {
+        if end.code == 0 && always && is_foreground(&pod) && self.context.role.awaits_pods() {
             message += "; with restartPolicy: Never, the pod would end";
         }
-        if self.engine.events.record(
+        if self.context.api.events.record(
             &self.key,
             true,
             "BackOff",
@@ -276,7 +283,7 @@ impl Worker {
         }
 
         let show = || self.publish_status();
-        let waiting = self.engine.waits.begin(&self.key, Step::Restart(name), &show);
+        let waiting = self.context.waits.begin(&self.key, Step::Restart(name), &show);
         self.state.send_modify(|state| {
             let status = &mut state.containers[index].status;
             status.last_state = status.state.take();
@@ -288,12 +295,12 @@ impl Worker {
         }
     }
 
-    /// The image is the one part of a container that an apply can change.
+    /// Returns when an apply has changed the image, the one part of a container that it can.
     async fn image_changed(&self, index: usize, container: &Container) {
         let mut desired = self.desired.subscribe();
         let running = Origin::of(container).map(|origin| origin.image);
         while running.is_none() || running == self.container_spec(index).image {
-            let _ = desired.changed().await;
+            changed(&mut desired).await;
         }
     }
 }
@@ -302,8 +309,9 @@ fn terminated(spec: &api::Container, container: &Container) -> Option<ContainerS
     let status = container.status();
     let end = status.end?;
     let mut message = Vec::new();
-    let _ = std::fs::File::open(container.termination_log())
-        .and_then(|file| file.take(4096).read_to_end(&mut message));
+    std::fs::File::open(container.termination_log())
+        .and_then(|file| file.take(4096).read_to_end(&mut message))
+        .or_debug("read a termination message");
     let mut message = String::from_utf8_lossy(&message).into_owned();
     if message.is_empty()
         && end.code != 0

@@ -9,11 +9,17 @@ use k8s_openapi::api::core::v1 as api;
 use tokio::time::Instant;
 
 use super::Worker;
+use crate::backoff::Backoff;
 use crate::manifest::Kind;
-use crate::node::waits::{Backoff, Step};
-use crate::pending::Awaited;
-use crate::state::{self, Keep};
+use crate::node::retry::BACKOFF;
+use crate::node::waits::Step;
+use crate::pending::is_missing;
+use crate::state::{self, Keep, record};
 use crate::volume::{Volume, Volumes};
+
+/// The pauses between repeated publishes: short at first, to show a driver's author the effect,
+/// and later at the kubelet's pace.
+const REPUBLISH: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 impl Worker {
     pub(super) async fn set_up_volumes(&self) {
@@ -42,20 +48,20 @@ impl Worker {
         self.ready_volumes.lock().insert(volume.name.clone(), ready);
     }
 
-    /// A volume that an earlier process has set up since the last reboot is left as it is.
+    /// Sets a volume up. One that an earlier process has set up since the last reboot is left as it is.
     async fn ready_volume(&self, volume: &api::Volume) -> Result<Volume> {
         let folder = self.memory().join("volumes");
-        let record = folder.join(&volume.name);
-        if let Some(ready) = state::read_json(&record)? {
+        let file = folder.join(&volume.name);
+        if let Some(ready) = record::read_or_set_aside(&file, "the volume is set up again")? {
             return Ok(ready);
         }
         let ready = self.volumes().context("the pod has no node")?.set_up(volume).await?;
         state::create_private_dir(&folder)?;
-        state::write_json(&record, &ready, Keep::Crash)?;
+        record::write(&file, &ready, Keep::Crash)?;
         Ok(ready)
     }
 
-    /// Where a volume is on its node, once it is set up.
+    /// Returns where a volume is on its node, once it is set up.
     pub fn volume(&self, name: &str) -> Option<Volume> {
         self.ready_volumes.lock().get(name).cloned()
     }
@@ -66,25 +72,23 @@ impl Worker {
     }
 
     async fn follow_objects(&self) {
-        // Under `run`, no object changes.
-        if self.engine.output.get().is_some()
+        if !self.context.role.can_objects_change()
             || !self.volumes().is_some_and(|volumes| volumes.has_projections())
         {
             return;
         }
-        let mut objects = self.engine.store.watch(&[Kind::ConfigMap, Kind::Secret]);
+        let mut objects = self.context.api.store.watch(&[Kind::ConfigMap, Kind::Secret]);
         let mut desired = self.desired.subscribe();
-        let mut backoff = Backoff::new();
+        let mut backoff = BACKOFF;
         while let Some(volumes) = self.volumes() {
             let mut due = None;
             match volumes.refresh().await {
-                Ok(()) => backoff = Backoff::new(),
+                Ok(()) => backoff.reset(),
                 Err(error) => {
                     // An object announces itself, but room on the disk does not.
-                    let is_for_object = Awaited::by(&error) == Some(&Awaited::Object);
-                    due = (!is_for_object).then(|| Instant::now() + backoff.next());
+                    due = (!is_missing(&error)).then(|| Instant::now() + backoff.next());
                     let error = error.context("a volume keeps its old content");
-                    self.engine.events.warn(&self.key, "FailedMount", error);
+                    self.context.api.events.warn(&self.key, "FailedMount", error);
                 }
             }
             tokio::select! {
@@ -94,7 +98,7 @@ impl Worker {
         }
     }
 
-    /// Soon at first, to show a driver's author the effect; later at the kubelet's pace.
+    /// Repeats the publish of each volume whose driver asks for that.
     async fn republish(&self) {
         let Some(volumes) = self.volumes() else { return };
         join_all(volumes.used().map(|volume| self.republish_volume(&volumes, volume))).await;
@@ -104,18 +108,17 @@ impl Worker {
         if volumes.driver_of(volume).is_none() {
             return;
         }
-        let mut changes = self.engine.store.watch(&[Kind::Secret, Kind::CSIDriver]);
-        let mut pause = Duration::from_secs(1);
+        let mut changes = self.context.api.store.watch(&[Kind::Secret, Kind::CSIDriver]);
+        let mut pauses = REPUBLISH;
         loop {
             if !volumes.needs_republish(volume) {
                 changes.next().await;
                 continue;
             }
-            let _ = tokio::time::timeout(pause, changes.next()).await;
-            pause = (pause * 2).min(Backoff::LONGEST);
+            changes.next_before(Some(Instant::now() + pauses.next())).await;
             if let Err(error) = volumes.republish(volume).await {
                 let error = error.context(format!("volume {} stays as it is", volume.name));
-                self.engine.events.warn(&self.key, "FailedMount", error);
+                self.context.api.events.warn(&self.key, "FailedMount", error);
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::pending::Awaited;
 use crate::volume::NodeFiles;
 
 /// A node plugin.
-pub struct Driver {
+pub struct RegisteredPlugin {
     pub name: String,
     pub node_id: String,
     pub topology: Map,
@@ -27,7 +27,7 @@ pub struct Driver {
     capabilities: wire::NodeGetCapabilitiesResponse,
 }
 
-impl Driver {
+impl RegisteredPlugin {
     pub(super) fn has(&self, capability: NodeCapability) -> bool {
         self.capabilities.has(capability)
     }
@@ -89,7 +89,7 @@ struct KnownSidecar {
 #[derive(Default)]
 pub struct Drivers {
     /// By node and name.
-    registered: Mutex<BTreeMap<(String, String), Arc<Driver>>>,
+    registered: Mutex<BTreeMap<(String, String), Arc<RegisteredPlugin>>>,
     sidecars: Mutex<Vec<Arc<KnownSidecar>>>,
     volume_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     trace: Option<Trace>,
@@ -120,7 +120,8 @@ impl Drivers {
         let capabilities = client.call(wire::NodeGetCapabilitiesRequest {}, NODE_TIMEOUT).await?;
         let topology = info.accessible_topology.unwrap_or_default().segments;
         let (name, node_id) = (name.to_owned(), info.node_id);
-        let driver = Driver { name, node_id, topology, registration, client, capabilities };
+        let driver =
+            RegisteredPlugin { name, node_id, topology, registration, client, capabilities };
         self.registered.lock().insert((node.to_owned(), driver.name.clone()), Arc::new(driver));
         self.changed.send_replace(());
         Ok(())
@@ -129,7 +130,7 @@ impl Drivers {
     /// Adds a driver in this process, which neither stages nor has a topology. Like a driver in a
     /// pod, it is given the paths that pods use.
     pub fn add_built_in(&self, node: &str, name: &str, endpoint: PathBuf) {
-        let driver = Driver {
+        let driver = RegisteredPlugin {
             name: name.to_owned(),
             node_id: node.to_owned(),
             topology: Map::new(),
@@ -148,7 +149,7 @@ impl Drivers {
         self.changed.send_replace(());
     }
 
-    pub fn get(&self, node: &str, name: &str) -> Result<Arc<Driver>> {
+    pub fn get(&self, node: &str, name: &str) -> Result<Arc<RegisteredPlugin>> {
         self.registered.lock().get(&(node.to_owned(), name.to_owned())).cloned().ok_or_else(|| {
             Awaited::Driver(Some(name.to_owned())).because(format!(
                 "the CSI driver {name} has not registered; add its deployment to the manifests, or \
@@ -158,7 +159,7 @@ impl Drivers {
     }
 
     /// Each with its node.
-    pub fn all(&self) -> Vec<(String, Arc<Driver>)> {
+    pub fn all(&self) -> Vec<(String, Arc<RegisteredPlugin>)> {
         self.registered
             .lock()
             .iter()
@@ -261,7 +262,7 @@ impl Drivers {
                 && let Ok(info) =
                     client.call(wire::GetPluginInfoRequest {}, Duration::from_secs(2)).await
             {
-                let _ = known.driver.set(info.name);
+                known.driver.get_or_init(|| info.name);
             }
             match (known.driver.get(), &known.client) {
                 (Some(name), Some(client)) if name == driver => {

@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::{Secret, SecretReference};
 use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use sha2::{Digest, Sha256};
 
-pub use drivers::{Controller, Driver, Drivers, Role, Sidecar};
+pub use drivers::{Controller, Drivers, RegisteredPlugin, Role, Sidecar};
 pub use provision::{PROVISIONED_BY, Provisioning, delete, may_have_happened};
 pub use publish::{Attempt, publish_inline, publish_persistent, unpublish_all};
 

@@ -8,7 +8,7 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use serde::{Deserialize, Serialize};
 
 use super::stage::{self, BLOCK_DIR, Staged};
-use super::{Access, Driver, NODE_TIMEOUT, PREFIX, failed, secrets, settings, sha256};
+use super::{Access, NODE_TIMEOUT, PREFIX, RegisteredPlugin, failed, secrets, settings, sha256};
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
 use crate::manifest::Resource;
@@ -57,7 +57,11 @@ pub(super) struct Source {
 
 impl Source {
     /// The kubelet looks at the first access mode alone.
-    pub fn node_capability(&self, driver: &Driver, pod: &Volumes) -> wire::VolumeCapability {
+    pub fn node_capability(
+        &self,
+        driver: &RegisteredPlugin,
+        pod: &Volumes,
+    ) -> wire::VolumeCapability {
         let group =
             FsGroup::of(pod.spec()).filter(|_| driver.has(NodeCapability::VolumeMountGroup));
         let mode = self.access_modes.first().map_or("", String::as_str);
@@ -95,7 +99,7 @@ pub async fn publish_inline(
             .map(|secret| in_own_namespace(&secret.name)),
     };
     let (driver, settings) = find_driver(pod, &source)?;
-    let _one_call = pod.host.drivers.lock_volume(&source.driver, &source.handle).await;
+    let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
     publish(pod, &source, (&driver, &settings), Staged::default(), attempt).await
 }
 
@@ -123,16 +127,19 @@ pub async fn publish_persistent(
         secret: volume.node_publish_secret_ref.clone(),
     };
     let (driver, settings) = find_driver(pod, &source)?;
-    let _one_call = pod.host.drivers.lock_volume(&source.driver, &source.handle).await;
+    let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
     let staged = stage::hold(pod, &source, &volume, &driver).await?;
     publish(pod, &source, (&driver, &settings), staged, attempt).await
 }
 
 /// Refuses a driver whose CSIDriver object does not allow this kind of volume.
-fn find_driver(pod: &Volumes, source: &Source) -> Result<(std::sync::Arc<Driver>, CSIDriverSpec)> {
+fn find_driver(
+    pod: &Volumes,
+    source: &Source,
+) -> Result<(std::sync::Arc<RegisteredPlugin>, CSIDriverSpec)> {
     let (name, wanted) = (&source.driver, source.lifecycle());
     let (driver, settings) =
-        (pod.host.drivers.get(&pod.host.name, name), settings(&pod.host.store, name));
+        (pod.node.drivers.get(&pod.node.name, name), settings(&pod.node.store, name));
     if settings.is_none() && source.inline {
         let absent = if driver.is_err() { ", and no such driver has registered" } else { "" };
         bail!(Awaited::Object.because(format!(
@@ -166,28 +173,28 @@ fn parent_folder(pod: &Volumes, block: bool) -> PathBuf {
 async fn publish(
     pod: &Volumes,
     source: &Source,
-    (driver, settings): (&Driver, &CSIDriverSpec),
+    (driver, settings): (&RegisteredPlugin, &CSIDriverSpec),
     staged: Staged,
     attempt: Attempt,
 ) -> Result<Volume> {
-    let host = &pod.host;
+    let node = &pod.node;
     let (folder, target) = places(pod, &source.name, source.access.block);
     let request = wire::NodePublishVolumeRequest {
         volume_id: source.handle.clone(),
         publish_context: staged.publish_context,
         staging_target_path: staged.path,
-        target_path: driver.path(&host.files, &target),
+        target_path: driver.path(&node.files, &target),
         volume_capability: Some(source.node_capability(driver, pod)),
         readonly: source.read_only,
-        secrets: secrets(&host.store, source.secret.as_ref())?,
+        secrets: secrets(&node.store, source.secret.as_ref())?,
         volume_context: volume_context(pod, source, settings),
     };
-    let folder = host.files.create_dir(&folder, 0o750)?;
-    host.files.create_dir(target.parent().unwrap_or(&target), 0o750)?;
-    let (record, real) = (folder.join(VOL_DATA), host.files.locate(&target));
+    let folder = node.files.create_dir(&folder, 0o750)?;
+    node.files.create_dir(target.parent().unwrap_or(&target), 0o750)?;
+    let (record, real) = (folder.join(VOL_DATA), node.files.locate(&target));
     let is_first = !record.exists();
     if is_first {
-        state::write_json(&record, &vol_data(&host.name, source), host.keep)?;
+        state::write_json(&record, &vol_data(&node.name, source), node.keep)?;
     }
 
     let mounted_before = mount::is_mount_point(&real)?.then(|| mount::id_at(&real));
@@ -203,7 +210,7 @@ async fn publish(
     }
     if attempt == Attempt::SetUp {
         let group = group_to_apply(pod, source, driver, settings);
-        let (name, seen_by_driver) = (driver.name.clone(), driver.path(&host.files, &target));
+        let (name, seen_by_driver) = (driver.name.clone(), driver.path(&node.files, &target));
         pod.blocking(move |_| {
             ensure_arrived(&name, &real, seen_by_driver.as_ref())?;
             group.map_or(Ok(()), |group| group.apply(&real, false))
@@ -251,7 +258,7 @@ fn volume_context(pod: &Volumes, source: &Source, settings: &CSIDriverSpec) -> M
 fn group_to_apply(
     pod: &Volumes,
     source: &Source,
-    driver: &Driver,
+    driver: &RegisteredPlugin,
     settings: &CSIDriverSpec,
 ) -> Option<FsGroup> {
     let has_one_writer = source.access_modes.iter().any(|mode| mode.starts_with("ReadWriteOnce"));
@@ -266,7 +273,7 @@ fn group_to_apply(
 }
 
 /// A repeated publish has changed the mount at `target`. A replacement is fine; a second one is not.
-fn refuse_stacking(driver: &Driver, target: &Path) -> Result<()> {
+fn refuse_stacking(driver: &RegisteredPlugin, target: &Path) -> Result<()> {
     if mountinfo::own()?.iter().filter(|mount| mount.point == target).count() > 1 {
         mount::detach(target)?;
         report::warning(format_args!(
@@ -304,7 +311,7 @@ fn forget(folder: &Path, target: &Path) -> Result<()> {
 pub async fn unpublish_all(pod: &Volumes) -> Result<()> {
     let mut calls = Vec::new();
     for block in [false, true] {
-        let folders = state::list(&pod.host.files.locate(&parent_folder(pod, block)))?;
+        let folders = state::list(&pod.node.files.locate(&parent_folder(pod, block)))?;
         calls.extend(folders.into_iter().map(|folder| unpublish(pod, folder, block)));
     }
     futures_util::future::join_all(calls).await.into_iter().collect::<Result<()>>()?;
@@ -312,21 +319,24 @@ pub async fn unpublish_all(pod: &Volumes) -> Result<()> {
 }
 
 async fn unpublish(pod: &Volumes, folder: PathBuf, block: bool) -> Result<()> {
-    let host = &pod.host;
-    let Some(data) = state::read_json::<VolData>(&folder.join(VOL_DATA))? else { return Ok(()) };
+    let node = &pod.node;
+    let cure = "remove it, and the volume is unmounted without a call to its driver";
+    let Some(data) = state::record::read::<VolData>(&folder.join(VOL_DATA), cure)? else {
+        return Ok(());
+    };
     let (_, target) = places(pod, &data.name, block);
-    let driver = host.drivers.get(&host.name, &data.driver_name)?;
-    let _one_call = host.drivers.lock_volume(&data.driver_name, &data.volume_handle).await;
+    let driver = node.drivers.get(&node.name, &data.driver_name)?;
+    let _one_call = node.drivers.lock_volume(&data.driver_name, &data.volume_handle).await;
     let request = wire::NodeUnpublishVolumeRequest {
         volume_id: data.volume_handle,
-        target_path: driver.path(&host.files, &target),
+        target_path: driver.path(&node.files, &target),
     };
     driver
         .client
         .call(request, NODE_TIMEOUT)
         .await
         .map_err(|error| failed(&driver.name, &error))?;
-    let real = host.files.locate(&target);
+    let real = node.files.locate(&target);
     stage::warn_if_still_mounted(&driver, "NodeUnpublishVolume", &real)?;
     pod.blocking(move |_| forget(&folder, &real)).await
 }

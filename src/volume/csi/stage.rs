@@ -9,14 +9,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::publish::Source;
-use super::{Driver, NODE_TIMEOUT, Role, failed, secrets, settings, sha256};
+use super::{NODE_TIMEOUT, RegisteredPlugin, Role, failed, secrets, settings, sha256};
 use crate::csi::CallError;
 use crate::csi::wire::{self, ControllerCapability, Map, NodeCapability};
 use crate::linux::{mount, remove};
 use crate::manifest::Resource;
-use crate::volume::{Host, Volumes};
+use crate::state::record;
+use crate::volume::{VolumeContext, Volumes};
 use crate::{report, state};
 
+/// For a record that cannot be read.
+const CURE: &str = "remove it, and the driver is not told to unstage or detach the volume";
 const PLUGIN_DIR: &str = "/var/lib/kubelet/plugins/kubernetes.io/csi";
 pub const BLOCK_DIR: &str = "/var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices";
 
@@ -71,7 +74,7 @@ impl Step {
 
 /// One volume on one node. Its user holds the volume's lock.
 struct OnNode<'a> {
-    host: &'a Host,
+    node: &'a VolumeContext,
     identity: Identity,
     record: Record,
 }
@@ -81,14 +84,14 @@ pub async fn hold(
     pod: &Volumes,
     source: &Source,
     volume: &CSIPersistentVolumeSource,
-    driver: &Driver,
+    driver: &RegisteredPlugin,
 ) -> Result<Staged> {
-    let host = &*pod.host;
+    let node = &*pod.node;
     let identity = Identity { driver: source.driver.clone(), handle: source.handle.clone() };
-    let mut on_node = OnNode::read(host, identity)?;
+    let mut on_node = OnNode::read(node, identity)?;
     if on_node.record.pods.insert(pod.pod.uid().to_owned()) {
-        let notes = host.files.create_dir(&notes_dir(pod), 0o750)?;
-        state::write_json(&notes.join(&source.name), &on_node.identity, host.keep)?;
+        let notes = node.files.create_dir(&notes_dir(pod), 0o750)?;
+        record::write(&notes.join(&source.name), &on_node.identity, node.keep)?;
         if on_node.record.name.is_empty() {
             (on_node.record.name, on_node.record.block) =
                 (source.name.clone(), source.access.block);
@@ -102,7 +105,7 @@ pub async fn hold(
         on_node.stage(source, volume, driver, pod).await?;
     }
     let path = if stages || source.access.block {
-        driver.path(&host.files, &on_node.staging())
+        driver.path(&node.files, &on_node.staging())
     } else {
         String::new()
     };
@@ -111,11 +114,11 @@ pub async fn hold(
 
 /// Lets go of the pod's volumes, which are unpublished by now. The last pod unstages and detaches.
 pub async fn release_all(pod: &Volumes) -> Result<()> {
-    let host = &*pod.host;
+    let node = &*pod.node;
     let release = async |note: PathBuf| {
-        let Some(identity) = state::read_json::<Identity>(&note)? else { return Ok(()) };
-        let _one_call = host.drivers.lock_volume(&identity.driver, &identity.handle).await;
-        let mut on_node = OnNode::read(host, identity)?;
+        let Some(identity) = record::read::<Identity>(&note, CURE)? else { return Ok(()) };
+        let _one_call = node.drivers.lock_volume(&identity.driver, &identity.handle).await;
+        let mut on_node = OnNode::read(node, identity)?;
         on_node.record.pods.remove(pod.pod.uid());
         if on_node.record.pods.is_empty() {
             on_node.unstage().await?;
@@ -126,7 +129,7 @@ pub async fn release_all(pod: &Volumes) -> Result<()> {
         }
         remove::tree(&note)
     };
-    let mut notes = state::list(&host.files.locate(&notes_dir(pod)))?;
+    let mut notes = state::list(&node.files.locate(&notes_dir(pod)))?;
     notes.retain(|note| !state::is_draft(note));
     futures_util::future::join_all(notes.into_iter().map(release)).await.into_iter().collect()
 }
@@ -136,9 +139,9 @@ fn notes_dir(pod: &Volumes) -> PathBuf {
 }
 
 impl<'a> OnNode<'a> {
-    fn read(host: &'a Host, identity: Identity) -> Result<Self> {
-        let mut volume = Self { host, identity, record: Record::default() };
-        volume.record = state::read_json(&volume.record_file())?.unwrap_or_default();
+    fn read(node: &'a VolumeContext, identity: Identity) -> Result<Self> {
+        let mut volume = Self { node, identity, record: Record::default() };
+        volume.record = record::read(&volume.record_file(), CURE)?.unwrap_or_default();
         Ok(volume)
     }
 
@@ -147,7 +150,7 @@ impl<'a> OnNode<'a> {
     }
 
     fn record_file(&self) -> PathBuf {
-        self.host.files.locate(&self.folder().join("mountlet.json"))
+        self.node.files.locate(&self.folder().join("mountlet.json"))
     }
 
     fn staging(&self) -> PathBuf {
@@ -160,35 +163,35 @@ impl<'a> OnNode<'a> {
 
     /// Drivers read the kubelet's file, to find their volumes after a restart.
     fn write_vol_data(&self) -> Result<()> {
-        let mut folder = self.host.files.create_dir(&self.folder(), 0o750)?;
+        let mut folder = self.node.files.create_dir(&self.folder(), 0o750)?;
         if self.record.block {
             let data = Path::new(BLOCK_DIR).join(&self.record.name).join("data");
-            folder = self.host.files.create_dir(&data, 0o750)?;
+            folder = self.node.files.create_dir(&data, 0o750)?;
         }
         let data =
             json!({"driverName": self.identity.driver, "volumeHandle": self.identity.handle});
-        state::write_json(&folder.join("vol_data.json"), &data, self.host.keep)
+        state::write_json(&folder.join("vol_data.json"), &data, self.node.keep)
     }
 
     fn save(&self) -> Result<()> {
-        state::write_json(&self.record_file(), &self.record, self.host.keep)
+        record::write(&self.record_file(), &self.record, self.node.keep)
     }
 
     async fn attach(
         &mut self,
         source: &Source,
         volume: &CSIPersistentVolumeSource,
-        driver: &Driver,
+        driver: &RegisteredPlugin,
     ) -> Result<()> {
         let required =
-            settings(&self.host.store, &driver.name).and_then(|spec| spec.attach_required);
+            settings(&self.node.store, &driver.name).and_then(|spec| spec.attach_required);
         if self.record.attach == Step::Done || required == Some(false) {
             return Ok(());
         }
         let controller = self
-            .host
+            .node
             .drivers
-            .controller(&driver.name, Role::Attacher, Some(&self.host.name))
+            .controller(&driver.name, Role::Attacher, Some(&self.node.name))
             .await?;
         if !controller.has(ControllerCapability::PublishUnpublishVolume) {
             return Ok(());
@@ -211,7 +214,7 @@ impl<'a> OnNode<'a> {
             )),
             readonly: volume.read_only == Some(true)
                 && controller.has(ControllerCapability::PublishReadonly),
-            secrets: secrets(&self.host.store, volume.controller_publish_secret_ref.as_ref())?,
+            secrets: secrets(&self.node.store, volume.controller_publish_secret_ref.as_ref())?,
             volume_context: source.attributes.clone(),
         };
         self.record.node_id.clone_from(&driver.node_id);
@@ -230,23 +233,23 @@ impl<'a> OnNode<'a> {
         &mut self,
         source: &Source,
         volume: &CSIPersistentVolumeSource,
-        driver: &Driver,
+        driver: &RegisteredPlugin,
         pod: &Volumes,
     ) -> Result<()> {
-        if self.record.stage == Step::Done && self.record.staged_in == self.host.boot {
+        if self.record.stage == Step::Done && self.record.staged_in == self.node.boot {
             return Ok(());
         }
         let request = wire::NodeStageVolumeRequest {
             volume_id: source.handle.clone(),
             publish_context: self.record.publish_context.clone(),
-            staging_target_path: driver.path(&self.host.files, &self.staging()),
+            staging_target_path: driver.path(&self.node.files, &self.staging()),
             volume_capability: Some(source.node_capability(driver, pod)),
-            secrets: secrets(&self.host.store, volume.node_stage_secret_ref.as_ref())?,
+            secrets: secrets(&self.node.store, volume.node_stage_secret_ref.as_ref())?,
             volume_context: source.attributes.clone(),
         };
-        self.host.files.create_dir(&self.staging(), 0o750)?;
+        self.node.files.create_dir(&self.staging(), 0o750)?;
         let before = std::mem::replace(&mut self.record.stage, Step::Uncertain);
-        self.record.staged_in.clone_from(&self.host.boot);
+        self.record.staged_in.clone_from(&self.node.boot);
         self.save()?;
         let outcome = driver.client.call(request, NODE_TIMEOUT).await;
         self.record.stage = before.after(&outcome);
@@ -258,10 +261,10 @@ impl<'a> OnNode<'a> {
         if self.record.stage == Step::Absent {
             return Ok(());
         }
-        let driver = self.host.drivers.get(&self.host.name, &self.identity.driver)?;
+        let driver = self.node.drivers.get(&self.node.name, &self.identity.driver)?;
         let request = wire::NodeUnstageVolumeRequest {
             volume_id: self.identity.handle.clone(),
-            staging_target_path: driver.path(&self.host.files, &self.staging()),
+            staging_target_path: driver.path(&self.node.files, &self.staging()),
         };
         self.record.stage = Step::Uncertain;
         self.save()?;
@@ -270,7 +273,7 @@ impl<'a> OnNode<'a> {
             .call(request, NODE_TIMEOUT)
             .await
             .map_err(|error| failed(&driver.name, &error))?;
-        let real = self.host.files.locate(&self.staging());
+        let real = self.node.files.locate(&self.staging());
         warn_if_still_mounted(&driver, "NodeUnstageVolume", &real)?;
         mount::detach_all(&real)?;
         self.record.stage = Step::Absent;
@@ -283,11 +286,11 @@ impl<'a> OnNode<'a> {
         }
         let driver = self.identity.driver.clone();
         let controller =
-            self.host.drivers.controller(&driver, Role::Attacher, Some(&self.host.name)).await?;
+            self.node.drivers.controller(&driver, Role::Attacher, Some(&self.node.name)).await?;
         let request = wire::ControllerUnpublishVolumeRequest {
             volume_id: self.identity.handle.clone(),
             node_id: self.record.node_id.clone(),
-            secrets: secrets(&self.host.store, self.record.attach_secret.as_ref())?,
+            secrets: secrets(&self.node.store, self.record.attach_secret.as_ref())?,
         };
         self.record.attach = Step::Uncertain;
         self.save()?;
@@ -308,11 +311,11 @@ impl<'a> OnNode<'a> {
             block_dir.join(&self.record.name),
         ];
         let folders = of_block.into_iter().filter(|_| self.record.block).chain([self.folder()]);
-        folders.into_iter().try_for_each(|folder| remove::tree(&self.host.files.locate(&folder)))
+        folders.into_iter().try_for_each(|folder| remove::tree(&self.node.files.locate(&folder)))
     }
 }
 
-pub fn warn_if_still_mounted(driver: &Driver, call: &str, path: &Path) -> Result<()> {
+pub fn warn_if_still_mounted(driver: &RegisteredPlugin, call: &str, path: &Path) -> Result<()> {
     if mount::is_mount_point(path)? {
         report::warning(format_args!(
             "the CSI driver {} reported success for {call}, but left {} mounted. mountlet unmounts \

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use tonic::Status;
 
-use crate::csi::wire::{self, *};
 use crate::volume::Volume;
 use crate::{Driver, Work, offered};
+use mountlet::internal::csi::wire::{self, *};
 
 /// The key of `publish_context` that names the node.
 pub const ATTACHED_TO: &str = "attachedTo";

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use crate::csi::wire::*;
 use crate::{Driver, Work, offered};
+use mountlet::internal::csi::wire::*;
 
 impl Work for GetPluginInfoRequest {
     fn work(self, driver: &Driver) -> Result<Self::Response> {

@@ -9,13 +9,6 @@
 //! | `volumes/ID/` | `state.json`, and the content: the folder `files` or the file `block` |
 //! | `deleted/ID/` | the same, once the volume is deleted |
 
-#[path = "../../../src/csi"]
-mod csi {
-    mod framing;
-    pub mod server;
-    pub mod wire;
-}
-
 mod controller;
 mod fault;
 mod identity;
@@ -30,13 +23,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use mountlet::internal::csi::server::{Registrar, Server};
+use mountlet::internal::csi::wire::*;
 use serde::Serialize;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Status;
 
-use csi::server::{Registrar, Server};
-use csi::wire::*;
 use fault::Fault;
 
 /// A CSI driver for tests

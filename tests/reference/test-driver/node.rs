@@ -11,9 +11,9 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use tonic::Status;
 
 use crate::controller::ATTACHED_TO;
-use crate::csi::wire::*;
 use crate::volume::{Volume, file_name};
 use crate::{Driver, Work, offered, replace};
+use mountlet::internal::csi::wire::*;
 
 const COUNTER: &str = "publishes";
 const ATTRIBUTES: &str = "attributes";

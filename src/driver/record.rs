@@ -1,0 +1,42 @@
+//! A volume's `volume.json`. It is a released format.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
+
+use super::request::PublishRequest;
+use crate::manifest::mounter::Mode;
+use crate::mounter::{Folder, VolumeSpec};
+use crate::state::{self, Keep, record};
+
+/// Follows "restore the file, or".
+pub const CURE: &str = "delete the pod that uses the volume";
+
+/// All that is needed to go on after a restart. A Mounter's later changes do not reach it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    #[serde(rename = "order")]
+    pub request: PublishRequest,
+    pub mode: Mode,
+    pub user: u32,
+    /// The mounter pod. It has a name once it may exist.
+    pub pod: Pod,
+}
+
+impl Record {
+    pub fn read(folder: &Folder) -> Result<Option<Self>> {
+        record::read(&folder.record(), CURE)
+    }
+
+    /// Writes it without an fsync. No mount outlives a loss of power, so the record need not.
+    pub fn write(&self, folder: &Folder) -> Result<()> {
+        state::create_private_dir(folder.path())?;
+        record::write(&folder.record(), self, Keep::Crash)
+    }
+
+    /// A volume has one publication, so it takes that one's restrictions.
+    pub fn spec(&self) -> VolumeSpec {
+        let (mounter, restrictions) = (self.request.mounter.clone(), self.request.restrictions());
+        VolumeSpec { mounter, mode: self.mode, user: self.user, restrictions }
+    }
+}

@@ -1,0 +1,48 @@
+//! What happens to a volume, as its host hears of it.
+
+use std::time::Duration;
+
+use super::Publication;
+
+/// Hears each event once for each publication that it concerns. The text holds no secret.
+///
+/// It is called on the thread that heals, so it must not block.
+pub type Observer = Box<dyn Fn(&Publication, EventKind, &str) + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// A publication has been made, this long after the first request for it.
+    Mounted(Duration),
+    /// The host did not allow a request, so there is no volume.
+    Refused,
+    /// A publication could not be made.
+    MountFailed,
+    Unmounted,
+    /// The utility of a mounted volume has ended.
+    Interrupted,
+    /// The volume is served again, after this long without a utility.
+    Healed(Duration),
+    HealingFailed,
+    /// At the unmount, the utility failed or had to be stopped.
+    FlushCutShort,
+}
+
+impl EventKind {
+    /// Returns the name by which users know it, as the reason of a Kubernetes Event.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Mounted(_) => "VolumeMounted",
+            Self::Refused => "VolumeRefused",
+            Self::MountFailed => "MounterFailed",
+            Self::Unmounted => "VolumeUnmounted",
+            Self::Interrupted => "VolumeInterrupted",
+            Self::Healed(_) => "VolumeHealed",
+            Self::HealingFailed => "HealingFailed",
+            Self::FlushCutShort => "FlushCutShort",
+        }
+    }
+
+    pub fn is_trouble(self) -> bool {
+        !matches!(self, Self::Mounted(_) | Self::Unmounted | Self::Healed(_))
+    }
+}

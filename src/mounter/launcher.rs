@@ -1,0 +1,37 @@
+//! The host's way of starting a supervisor.
+
+use anyhow::Result;
+use futures_util::future::BoxFuture;
+
+/// Starts and stops the supervisors of one volume, one at a time.
+///
+/// The core may drop any of these futures.
+pub trait Launcher: Send + Sync {
+    /// Names the latest supervisor's place for a message, such as "the mounter pod NAME".
+    fn describe(&self) -> String;
+
+    /// Puts on disk what the host needs to open the volume again. Comes before any other act.
+    fn record(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Asks for a new supervisor, which will call on the volume's control socket.
+    fn launch(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Waits until there is something to say about the latest supervisor, other than `known`.
+    fn progress<'a>(&'a self, known: Option<&'a Progress>) -> BoxFuture<'a, Progress>;
+
+    /// Begins to stop the latest supervisor, if there is one. It must not overtake a `launch`
+    /// whose future was dropped.
+    fn stop(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Waits until the latest supervisor has gone.
+    fn stopped(&self) -> BoxFuture<'_, ()>;
+}
+
+/// News of a supervisor that has not called yet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It may still come, and waits for this.
+    Delayed(String),
+    /// It will not come. The text follows [`Launcher::describe`], such as "was deleted".
+    Lost(String),
+}

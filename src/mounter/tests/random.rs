@@ -1,0 +1,110 @@
+//! Requests, crashes and faults in any order. The fakes check safety at each act, and this checks
+//! the answers, and that the volume converges once the faults are over.
+
+use std::path::Path;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::Host;
+use super::fake::{Fault, SECRET};
+use crate::manifest::mounter::Mode;
+use crate::mounter::Health;
+
+const TARGETS: [&str; 3] = ["a", "b", "c"];
+const FAULTS: [Fault; 12] = [
+    Fault::LaunchFails,
+    Fault::SupervisorIsLost,
+    Fault::UtilityExits,
+    Fault::UtilityNeverMounts,
+    Fault::ProbeHangs,
+    Fault::BindFails,
+    Fault::RemountFails,
+    Fault::RemountLeavesBinds,
+    Fault::SurveyFails,
+    Fault::UnmountFails,
+    Fault::FlushFails,
+    Fault::FlushHangs,
+];
+
+#[derive(Clone, Debug)]
+enum Event {
+    Publish(&'static str),
+    Unpublish(&'static str),
+    KillUtility,
+    KillSupervisor,
+    RestartHost,
+    Begin(Fault),
+    EndFaults,
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        5 => select(&TARGETS[..]).prop_map(Event::Publish),
+        2 => select(&TARGETS[..]).prop_map(Event::Unpublish),
+        4 => Just(Event::KillUtility),
+        2 => Just(Event::KillSupervisor),
+        3 => Just(Event::RestartHost),
+        2 => select(&FAULTS[..]).prop_map(Event::Begin),
+        2 => Just(Event::EndFaults),
+    ]
+}
+
+/// The time until the next event. Most fall between two acts of one step.
+fn gap() -> impl Strategy<Value = Duration> {
+    prop_oneof![6 => 0..12u64, 2 => 0..2_000u64, 1 => 0..90_000u64].prop_map(Duration::from_millis)
+}
+
+fn play(host: &mut Host, event: Event, gap: Duration) {
+    match event {
+        Event::Publish(target) => {
+            if host.publish_within(target, gap).is_ok() {
+                assert!(host.world().binds.contains_key(Path::new(target)));
+            }
+            return;
+        }
+        Event::Unpublish(target) => {
+            if host.unpublish_within(target, gap).is_ok() {
+                assert!(!host.world().binds.contains_key(Path::new(target)));
+            }
+            return;
+        }
+        Event::KillUtility => host.world().end_utility(libc::SIGKILL),
+        Event::KillSupervisor => host.world().supervisor = None,
+        Event::RestartHost => host.restart(),
+        Event::Begin(fault) => drop(host.world().faults.insert(fault)),
+        Event::EndFaults => host.world().faults.clear(),
+    }
+    host.pass(gap);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
+
+    #[test]
+    fn any_order_of_events_is_safe_and_converges(
+        mode in select(&[Mode::Fuse, Mode::Privileged][..]),
+        events in prop::collection::vec((event(), gap()), 1..40),
+    ) {
+        let mut host = Host::new(mode);
+        for (event, gap) in events {
+            play(&mut host, event, gap);
+            let health = format!("{:?}", host.health());
+            prop_assert!(!health.contains(SECRET));
+        }
+
+        // A utility that never mounts, and a bind that was left, both wait for one more crash.
+        host.world().faults.clear();
+        host.pass_seconds(60);
+        host.world().end_utility(libc::SIGKILL);
+        host.pass_seconds(60);
+        if !matches!(host.health(), Health::Gone(_)) {
+            host.assert_whole();
+        }
+        for target in TARGETS {
+            prop_assert_eq!(host.unpublish(target), Ok(()));
+        }
+        host.assert_nothing_is_left();
+    }
+}

@@ -1,0 +1,157 @@
+//! What Kubernetes's API server does with objects: apply and delete them, and keep their events.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, bail, ensure};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use serde::{Deserialize, Serialize};
+
+use super::events::Events;
+use crate::manifest::{self, Key, Kind, Object, Quantity};
+use crate::store::{self, Store};
+use crate::volume::requested_size;
+
+pub const WORKLOADS: [Kind; 4] = [Kind::DaemonSet, Kind::Deployment, Kind::StatefulSet, Kind::Job];
+
+/// The grace period, in seconds, of a deletion that waits for nothing.
+pub const NO_GRACE: i64 = 0;
+
+pub struct ApiServer {
+    pub store: Arc<Store>,
+    pub events: Events,
+    is_closing: AtomicBool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Applied {
+    Created,
+    Configured,
+    Unchanged,
+}
+
+impl ApiServer {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, events: Events::default(), is_closing: AtomicBool::new(false) }
+    }
+
+    /// Notes that the node is being taken down, so that no pod is made or replaced.
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing.load(Ordering::Relaxed)
+    }
+
+    /// Answers as [`Self::apply`] would, and changes nothing.
+    pub fn check_apply(&self, object: &Object) -> Result<Applied> {
+        let key = object.key();
+        self.store.ensure_writable(&key)?;
+        let Some(present) = self.store.object(&key) else { return Ok(Applied::Created) };
+        if present.metadata().deletion_timestamp.is_some() {
+            bail!("{key} is being deleted; apply it again when it is gone");
+        }
+        let last = self.store.applied(&key);
+        manifest::check_update(last.as_ref().unwrap_or(&present), object)?;
+        if let (Object::PersistentVolumeClaim(old), Object::PersistentVolumeClaim(new)) =
+            (&present, object)
+        {
+            ensure!(
+                !outgrows(old, new),
+                "{key} asks for more than its volume has, and mountlet expands no volume; keep its \
+                 size, or copy its files to a new claim"
+            );
+        }
+        Ok(if last.as_ref() == Some(object) { Applied::Unchanged } else { Applied::Configured })
+    }
+
+    pub fn apply(&self, applied: Object) -> Result<Applied> {
+        let result = self.check_apply(&applied)?;
+        if result != Applied::Unchanged {
+            let mut object = applied.clone();
+            object.metadata_mut().generation = Some(1);
+            if let Some(present) = self.store.object(&applied.key()) {
+                carry_over(&present, &mut object);
+            }
+            self.store.put(object, Some(applied))?;
+        }
+        Ok(result)
+    }
+
+    /// Marks an object that has something to wind up, and removes any other at once. `grace`
+    /// can shorten a pod's time to stop.
+    pub fn delete(&self, key: &Key, grace: Option<i64>) -> Result<()> {
+        let has_work =
+            [Kind::Pod, Kind::PersistentVolumeClaim, Kind::PersistentVolume].contains(&key.kind);
+        if !has_work && !WORKLOADS.contains(&key.kind) {
+            return self.forget(key);
+        }
+        self.store.update_object(key, |object| {
+            let metadata = object.metadata_mut();
+            metadata.deletion_timestamp.get_or_insert_with(store::now);
+            let shortest =
+                [metadata.deletion_grace_period_seconds, grace].into_iter().flatten().min();
+            metadata.deletion_grace_period_seconds = shortest;
+        })
+    }
+
+    /// Removes an object that has nothing left to wind up.
+    pub fn forget(&self, key: &Key) -> Result<()> {
+        self.events.forget(key);
+        self.store.remove(key)
+    }
+}
+
+/// Keeps what mountlet filled in when an object is applied again.
+fn carry_over(present: &Object, next: &mut Object) {
+    let (old, new) = (present.metadata(), next.metadata_mut());
+    new.uid.clone_from(&old.uid);
+    new.creation_timestamp.clone_from(&old.creation_timestamp);
+    new.owner_references.clone_from(&old.owner_references);
+    new.generation = Some(old.generation.unwrap_or(1) + 1);
+    let is_own =
+        |key: &&String| key.starts_with("mountlet.dev/") || key.contains(".kubernetes.io/");
+    for (key, value) in old.annotations.iter().flatten().filter(|(key, _)| is_own(key)) {
+        if matches!(
+            present,
+            Object::PersistentVolume(_) | Object::PersistentVolumeClaim(_) | Object::Job(_)
+        ) {
+            new.annotations.get_or_insert_default().entry(key.clone()).or_insert(value.clone());
+        }
+    }
+    match (present, next) {
+        (Object::Pod(old), Object::Pod(new)) => {
+            let new = Arc::make_mut(new);
+            new.status.clone_from(&old.status);
+            new.spec.get_or_insert_default().node_name =
+                old.spec.as_ref().and_then(|spec| spec.node_name.clone());
+        }
+        (Object::PersistentVolumeClaim(old), Object::PersistentVolumeClaim(new)) => {
+            let (new, old_spec) = (Arc::make_mut(new), old.spec.clone().unwrap_or_default());
+            new.status.clone_from(&old.status);
+            let spec = new.spec.get_or_insert_default();
+            spec.volume_name = old_spec.volume_name.or(spec.volume_name.take());
+            spec.storage_class_name =
+                old_spec.storage_class_name.or(spec.storage_class_name.take());
+        }
+        (Object::PersistentVolume(old), Object::PersistentVolume(new)) => {
+            let new = Arc::make_mut(new);
+            new.status.clone_from(&old.status);
+            let bound = old
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.claim_ref.clone())
+                .filter(|claim| claim.uid.is_some());
+            let spec = new.spec.get_or_insert_default();
+            spec.claim_ref = bound.or(spec.claim_ref.take());
+        }
+        (Object::Job(old), Object::Job(new)) => Arc::make_mut(new).status.clone_from(&old.status),
+        _ => {}
+    }
+}
+
+fn outgrows(present: &PersistentVolumeClaim, applied: &PersistentVolumeClaim) -> bool {
+    let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
+    capacity.zip(requested_size(applied)).is_some_and(|(has, asks)| asks > Quantity::of(has))
+}

@@ -1,0 +1,147 @@
+//! Claims: which class and which volume each has or could have. `controller` acts on that.
+
+mod controller;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{
+    ObjectReference, PersistentVolume, PersistentVolumeClaim as Claim,
+};
+use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+pub use controller::ClaimController;
+
+use super::object::is_deleting;
+use crate::manifest::{Quantity, Resource, selector};
+use crate::pending::Awaited;
+use crate::store::Store;
+use crate::volume::{local, requested_size};
+
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
+const BUILT_IN_CLASS: &str = "standard";
+const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
+
+pub fn add_built_in_class(store: &Store) -> Result<()> {
+    if store.get::<StorageClass>("", BUILT_IN_CLASS).is_some() {
+        return Ok(());
+    }
+    let annotations = Some([(IS_DEFAULT.into(), "true".into())].into());
+    store.create(StorageClass {
+        metadata: ObjectMeta {
+            name: Some(BUILT_IN_CLASS.into()),
+            annotations,
+            ..Default::default()
+        },
+        provisioner: local::PROVISIONERS[0].into(),
+        reclaim_policy: Some("Delete".into()),
+        volume_binding_mode: Some("WaitForFirstConsumer".into()),
+        ..Default::default()
+    })
+}
+
+fn annotation<'a>(resource: &'a impl Resource, key: &str) -> Option<&'a str> {
+    resource.metadata().annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+fn class_name(claim: &Claim) -> Option<&str> {
+    let by_field = || claim.spec.as_ref()?.storage_class_name.as_deref();
+    annotation(claim, "volume.beta.kubernetes.io/storage-class").or_else(by_field)
+}
+
+/// Returns a claim's class. For a claim that names none, the user's default comes before the built-in one.
+fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
+    if let Some(name) = class_name(claim) {
+        return store.get("", name);
+    }
+    let defaults = store
+        .list::<StorageClass>()
+        .into_iter()
+        .filter(|class| annotation(&**class, IS_DEFAULT) == Some("true"));
+    defaults.max_by_key(|class| {
+        (class.name() != BUILT_IN_CLASS, class.metadata.creation_timestamp.clone())
+    })
+}
+
+pub fn is_bound(claim: &Claim) -> bool {
+    claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"))
+}
+
+pub fn waits_for_pod(store: &Store, claim: &Claim) -> bool {
+    let mode = class_of(store, claim).and_then(|class| class.volume_binding_mode.clone());
+    mode.as_deref() == Some("WaitForFirstConsumer") && named_volume(claim).is_none()
+}
+
+pub fn can_provision(store: &Store, claim: &Claim) -> bool {
+    class_of(store, claim).is_some_and(|class| class.provisioner != NO_PROVISIONER)
+}
+
+pub fn not_bound(claim: &Claim) -> anyhow::Error {
+    let cause = claim
+        .status
+        .as_ref()
+        .and_then(|status| status.conditions.as_ref()?.first()?.message.as_ref());
+    let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+    Awaited::Claim(claim.key()).because(format!("{} is not bound{cause}", claim.key()))
+}
+
+fn named_volume(claim: &Claim) -> Option<&str> {
+    claim.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
+}
+
+fn claim_ref(volume: &PersistentVolume) -> Option<&ObjectReference> {
+    volume.spec.as_ref()?.claim_ref.as_ref()
+}
+
+/// Returns the volume that is bound to a claim, or kept for it.
+pub fn volume_of(store: &Store, claim: &Claim) -> Option<Arc<PersistentVolume>> {
+    let is_for_claim = |volume: &Arc<PersistentVolume>| {
+        claim_ref(volume).is_some_and(|wanted| {
+            (wanted.namespace.as_deref(), wanted.name.as_deref())
+                == (Some(claim.namespace()), Some(claim.name()))
+                && wanted.uid.as_deref().is_none_or(|uid| uid == claim.uid())
+        })
+    };
+    match named_volume(claim) {
+        Some(name) => store.get("", name).filter(is_for_claim),
+        None => store.list().into_iter().find(is_for_claim),
+    }
+}
+
+/// Returns the free volumes that would do, smallest first. A claim with no class may take one with none.
+pub fn candidates(store: &Store, claim: &Claim) -> Vec<Arc<PersistentVolume>> {
+    let wanted = claim.spec.clone().unwrap_or_default();
+    let requested = requested_size(claim);
+    let size = |volume: &PersistentVolume| {
+        Some(Quantity::of(volume.spec.as_ref()?.capacity.as_ref()?.get("storage")?))
+    };
+    let default_class = class_of(store, claim);
+    let classes = [
+        class_name(claim).unwrap_or_default(),
+        default_class.as_ref().map_or("", |class| class.name()),
+    ];
+    let classes = &classes[..if class_name(claim).is_some() { 1 } else { 2 }];
+    let mut volumes = store.list::<PersistentVolume>();
+    volumes.retain(|volume| {
+        let Some(offer) = volume.spec.as_ref().filter(|spec| spec.claim_ref.is_none()) else {
+            return false;
+        };
+        let labels = volume.metadata.labels.clone().unwrap_or_default();
+        let is_block = |mode: &Option<String>| mode.as_deref() == Some("Block");
+        !is_deleting(&**volume)
+            && named_volume(claim).is_none_or(|name| name == volume.name())
+            && classes.contains(&offer.storage_class_name.as_deref().unwrap_or_default())
+            && size(volume) >= requested
+            && is_block(&offer.volume_mode) == is_block(&wanted.volume_mode)
+            && wanted
+                .access_modes
+                .iter()
+                .flatten()
+                .all(|mode| offer.access_modes.iter().flatten().any(|each| each == mode))
+            && wanted.selector.as_ref().is_none_or(|wanted| selector::matches(wanted, &labels))
+    });
+    volumes.sort_by_key(|volume| size(volume));
+    volumes
+}

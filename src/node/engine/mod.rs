@@ -1,0 +1,256 @@
+//! Builds a node's parts, and makes a pass over the objects whenever one has changed.
+
+mod mounted;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::api_server::ApiServer;
+use super::claims::{self, ClaimController};
+use super::extra_mounts::ExtraMounts;
+use super::folder::{Folder, NodeLifetime};
+use super::forecast::Forecast;
+use super::local_node::{self, Nodes};
+use super::mounters::BuiltInDriver;
+use super::network::Network;
+use super::orphans::Orphans;
+use super::pod::PodContext;
+use super::registration::{self, PluginRegistry};
+use super::requests::RequestHandler;
+use super::reservations::Reservations;
+use super::retry::Retrier;
+use super::role::Role;
+use super::scheduler::Scheduler;
+use super::settings::Options;
+use super::shutdown::Shutdown;
+use super::sidecar;
+use super::start_limiter::StartLimiter;
+use super::teardown_order::TeardownOrder;
+use super::workloads::{self, WorkloadController};
+use crate::csi::Trace;
+use crate::log::OrLog;
+use crate::manifest::Kind;
+use crate::report;
+use crate::state::Root;
+use crate::volume::csi::Drivers;
+use mounted::{MountedFolder, has_pods};
+
+/// A node with all its parts. Only the commands know it.
+pub struct Engine {
+    api: Arc<ApiServer>,
+    nodes: Nodes,
+    forecast: Forecast,
+    pods: Arc<PodContext>,
+    workloads: WorkloadController,
+    claims: Arc<ClaimController>,
+    mounters: BuiltInDriver,
+    extra_mounts: Arc<ExtraMounts>,
+    /// Whether the mounts of an earlier process were found, and kept.
+    are_mounts_intact: bool,
+    /// Ends the background tasks, once the engine has been dismantled.
+    gone: CancellationToken,
+}
+
+impl Engine {
+    /// Makes the node, or takes over what an earlier process left of it.
+    pub fn open(root: &Root, folder: Folder, options: &Options, role: Role) -> Result<Arc<Self>> {
+        let assemble = || {
+            let trace = options.trace_csi.as_deref().map(Trace::create).transpose()?;
+            let mounted = MountedFolder::open(root, folder.clone(), options)?;
+            anyhow::Ok(Self::assemble(root, mounted, Drivers::new(trace), options, role))
+        };
+        let engine = assemble().inspect_err(|_| {
+            if matches!(folder.lifetime, NodeLifetime::ThrowAway(_)) && !folder.pods().exists() {
+                folder.remove().or_warn("remove the run's folder");
+            }
+        })?;
+        if let Err(error) = engine.prepare_nodes() {
+            if !has_pods(&engine.api.store) {
+                engine.dismantle()?;
+            }
+            return Err(error);
+        }
+        Ok(Arc::new(engine))
+    }
+
+    fn assemble(
+        root: &Root,
+        mounted: MountedFolder,
+        drivers: Drivers,
+        options: &Options,
+        role: Role,
+    ) -> Self {
+        let forecast = Forecast {
+            store: mounted.store.clone(),
+            waits: Arc::default(),
+            workers: Arc::default(),
+            providers: Arc::default(),
+            drivers: Arc::new(drivers),
+        };
+        let nodes =
+            Nodes::new(mounted.settings.nodes.iter().map(|it| mounted.node(root, it, &forecast)));
+        let MountedFolder { containers, settings, are_mounts_intact, .. } = mounted;
+        let Forecast { store, waits, workers, providers, drivers } = forecast.clone();
+        let (api, gone) = (Arc::new(ApiServer::new(store.clone())), CancellationToken::new());
+        let (folder, reservations) = (containers.folder.clone(), Arc::<Reservations>::default());
+        let retrier = Retrier {
+            api: api.clone(),
+            reservations: reservations.clone(),
+            drivers: drivers.clone(),
+        };
+        Self {
+            extra_mounts: Arc::new(ExtraMounts::new(
+                settings,
+                nodes.clone(),
+                workers.clone(),
+                folder.clone(),
+                containers.ledger.clone(),
+            )),
+            claims: Arc::new(ClaimController {
+                api: api.clone(),
+                nodes: nodes.clone(),
+                waits: waits.clone(),
+                retrier: retrier.clone(),
+                reservations: reservations.clone(),
+                drivers: drivers.clone(),
+                claims_dir: root.claims(),
+                lifetime: folder.lifetime.clone(),
+                tended: Default::default(),
+            }),
+            pods: Arc::new(PodContext {
+                api: api.clone(),
+                waits,
+                retrier,
+                scheduler: Scheduler { store: store.clone(), nodes: nodes.clone(), reservations },
+                plugins: PluginRegistry::new(providers.clone(), gone.clone()),
+                containers,
+                network: Network::new(options.network, &folder),
+                start_limiter: StartLimiter::new(),
+                role,
+            }),
+            workloads: WorkloadController {
+                api: api.clone(),
+                nodes: nodes.clone(),
+                teardown_order: TeardownOrder { store, workers, providers, drivers },
+                network: options.network,
+                lifetime: folder.lifetime,
+            },
+            mounters: BuiltInDriver {
+                api: api.clone(),
+                forecast: forecast.clone(),
+                gone: gone.clone(),
+            },
+            api,
+            nodes,
+            forecast,
+            are_mounts_intact,
+            gone,
+        }
+    }
+
+    fn prepare_nodes(&self) -> Result<()> {
+        for node in self.nodes.iter() {
+            self.extra_mounts.converge(node)?;
+            local_node::create_kubelet_dirs(&node.context.files)?;
+        }
+        claims::add_built_in_class(&self.api.store)
+    }
+
+    pub fn api(&self) -> &ApiServer {
+        &self.api
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.pods.containers.folder
+    }
+
+    pub fn forecast(&self) -> &Forecast {
+        &self.forecast
+    }
+
+    pub fn shutdown(&self) -> Shutdown {
+        Shutdown {
+            api: self.api.clone(),
+            waits: self.pods.waits.clone(),
+            reservations: self.claims.reservations.clone(),
+            forecast: self.forecast.clone(),
+            order: self.workloads.teardown_order.clone(),
+        }
+    }
+
+    pub fn request_handler(&self) -> RequestHandler {
+        RequestHandler {
+            api: self.api.clone(),
+            nodes: self.nodes.clone(),
+            waits: self.pods.waits.clone(),
+            workers: self.forecast.workers.clone(),
+            reservations: self.claims.reservations.clone(),
+            teardown_order: self.workloads.teardown_order.clone(),
+            extra_mounts: self.extra_mounts.clone(),
+        }
+    }
+
+    /// Starts to act on the objects, and goes on in the background.
+    pub async fn start(self: &Arc<Self>) -> Result<()> {
+        let (store, drivers) = (&self.api.store, &self.forecast.drivers);
+        let orphans = Orphans {
+            store,
+            nodes: &self.nodes,
+            containers: &self.pods.containers,
+            network: &self.pods.network,
+            reservations: &self.claims.reservations,
+        };
+        orphans.collect(self.are_mounts_intact).await?;
+        let external = self.extra_mounts.settings().csi_drivers;
+        let registered = registration::add_external(drivers, &self.nodes, &external).await;
+        let engine = self.clone();
+        let mut changes = store.watch(Kind::ALL).and(&drivers.changed).paced(store);
+        let mut due = self.reconcile();
+        tokio::spawn(self.gone.clone().run_until_cancelled_owned(async move {
+            loop {
+                changes.next_before(due).await;
+                due = engine.reconcile();
+            }
+        }));
+        registered
+    }
+
+    /// Makes one pass over all objects. Returns when the next is due, if time alone can call for it.
+    fn reconcile(&self) -> Option<Instant> {
+        let retry = self.claims.collect_garbage().err().map(|error| {
+            report::warning(error);
+            Instant::now() + workloads::RETRY
+        });
+        let due = self.workloads.reconcile().into_iter().chain(retry).min();
+        let pods = self.api.store.list::<Pod>();
+        self.mounters.start_if_needed(&self.nodes, &pods);
+        for pod in &pods {
+            self.forecast.workers.sync(&self.pods, pod);
+        }
+        self.claims.tend_new_claims();
+        self.forecast.drivers.set_sidecars(sidecar::of_pods(&self.api.store, &self.nodes, &pods));
+        due
+    }
+
+    /// Removes the mounts and the network. No pod may be running.
+    pub fn dismantle(&self) -> Result<()> {
+        self.gone.cancel();
+        let network = self.pods.network.remove();
+        for node in self.nodes.iter() {
+            self.extra_mounts.release(node)?;
+            node.context.files.remove_mount_point();
+        }
+        self.folder().unmount()?;
+        network?;
+        match self.folder().lifetime {
+            NodeLifetime::ThrowAway(_) => self.folder().remove(),
+            NodeLifetime::Named(_) | NodeLifetime::Lasting => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Questions that can be answered from one object alone.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+
+use crate::manifest::Resource;
+
+/// Returns the uid of the object that made this one.
+pub fn owner_of(resource: &impl Resource) -> Option<&str> {
+    Some(&resource.metadata().owner_references.as_ref()?.first()?.uid)
+}
+
+pub fn is_deleting(resource: &impl Resource) -> bool {
+    resource.metadata().deletion_timestamp.is_some()
+}
+
+pub fn phase(pod: &Pod) -> &str {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+}
+
+pub fn has_finished(pod: &Pod) -> bool {
+    matches!(phase(pod), "Succeeded" | "Failed")
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// Tells whether a run lasts as long as this pod: it stands alone, or belongs to a Job.
+pub fn is_foreground(pod: &Pod) -> bool {
+    pod.metadata.owner_references.iter().flatten().all(|owner| owner.kind == "Job")
+}
+
+pub fn is_mounter_pod(pod: &Pod) -> bool {
+    crate::driver::volume_of(pod).is_some()
+}
+
+/// Returns what is left of a period that began at `start`.
+pub fn remaining(start: &Time, period: Duration) -> Duration {
+    period.saturating_sub(Timestamp::now().duration_since(start.0).try_into().unwrap_or_default())
+}

@@ -1,0 +1,103 @@
+//! Which pods others depend on for their volumes, and so must not stop first.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+
+use super::abilities::uses_propagation;
+use super::claims::volume_of;
+use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod};
+use super::pod::Workers;
+use super::registration::Providers;
+use crate::manifest::{Key, Propagation, Resource};
+use crate::store::Store;
+use crate::volume::csi::Drivers;
+use crate::volume::{claim_name, spec_of};
+
+/// When a node is taken down, its pods stop in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StopOrder {
+    /// It may use what other pods provide, and provides nothing.
+    Consumer,
+    ConsumerAndProvider,
+    Other,
+    /// Another pod needs it to undo a volume.
+    ProviderInUse,
+    /// Its driver deletes it, once its volume is unpublished.
+    MounterPod,
+}
+
+#[derive(Clone)]
+pub struct TeardownOrder {
+    pub store: Arc<Store>,
+    pub workers: Arc<Workers>,
+    pub providers: Arc<Providers>,
+    pub drivers: Arc<Drivers>,
+}
+
+impl TeardownOrder {
+    /// Returns the place of `pod` among `all` that are left.
+    pub fn place_of(&self, pod: &Pod, all: &[Arc<Pod>]) -> StopOrder {
+        if is_mounter_pod(pod) {
+            return StopOrder::MounterPod;
+        }
+        let has_provided_volume = spec_of(pod).volumes.iter().flatten().any(|volume| {
+            volume.csi.is_some()
+                || volume.nfs.is_some()
+                || volume.glusterfs.is_some()
+                || claim_name(pod, volume).is_some()
+        });
+        let is_consumer = is_foreground(pod)
+            || has_provided_volume
+            || uses_propagation(pod, Propagation::HostToContainer);
+        match (self.may_provide(pod), is_consumer) {
+            (false, true) => StopOrder::Consumer,
+            (true, _) if all.iter().any(|other| self.needs(other, pod)) => StopOrder::ProviderInUse,
+            (true, true) => StopOrder::ConsumerAndProvider,
+            (_, false) => StopOrder::Other,
+        }
+    }
+
+    /// Tells whether the pod runs the node plugin or the controller of `driver`.
+    fn provides(&self, pod: &Pod, driver: &str) -> bool {
+        self.providers.drivers_of(pod.uid()).contains(driver)
+            || self.drivers.controller_pods(driver).iter().any(|uid| uid == pod.uid())
+    }
+
+    fn may_provide(&self, pod: &Pod) -> bool {
+        uses_propagation(pod, Propagation::Bidirectional)
+            || self.drivers.is_controller(pod.uid())
+            || !self.providers.drivers_of(pod.uid()).is_empty()
+    }
+
+    /// Tells whether it takes `provider` to undo a volume of `consumer`.
+    fn needs(&self, consumer: &Pod, provider: &Pod) -> bool {
+        let volumes = self.workers.get(consumer.uid()).and_then(|worker| worker.volumes());
+        volumes.filter(|_| consumer.uid() != provider.uid()).is_some_and(|volumes| {
+            let mut drivers = volumes.used().filter_map(|volume| volumes.driver_of(volume));
+            volumes.is_served_by(provider.uid()) || drivers.any(|it| self.provides(provider, &it))
+        })
+    }
+
+    /// Returns a pod that stays, and whose volume would die with this mount pod.
+    pub fn served_by(&self, provider: &Pod, goes: impl Fn(&Pod) -> bool) -> Option<Key> {
+        if !uses_propagation(provider, Propagation::Bidirectional) {
+            return None;
+        }
+        let stays = |pod: &Pod| !goes(pod) && !is_deleting(pod) && !has_finished(pod);
+        let mut all = self.workers.all().into_iter().filter_map(|worker| worker.volumes());
+        all.find(|it| stays(&it.pod) && it.is_served_by(provider.uid())).map(|it| it.pod.key())
+    }
+
+    /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or of a deleted claim.
+    pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
+        let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {
+            let volume = volume_of(&self.store, claim).filter(|_| is_deleting(&**claim));
+            let source = volume.and_then(|volume| volume.spec.clone()?.csi);
+            source.is_some_and(|source| self.provides(provider, &source.driver))
+        };
+        self.may_provide(provider)
+            && (leaving.iter().any(|pod| self.needs(pod, provider))
+                || self.store.list().iter().any(is_its_claim))
+    }
+}

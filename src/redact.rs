@@ -1,0 +1,65 @@
+//! Hiding secrets in text that another program has written.
+
+use serde_json::Value;
+
+/// What stands in the place of a secret.
+pub const MASK: &str = "***";
+/// A shorter secret is masked only as a whole word, or `a` would make every message unreadable.
+const DISTINCTIVE_LENGTH: usize = 6;
+
+/// Holds each spelling in which a program is likely to repeat a set of secrets.
+#[derive(Default)]
+pub struct Redactor(Vec<String>);
+
+impl Redactor {
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut spellings = Vec::new();
+        for secret in secrets.into_iter().map(str::trim) {
+            let quoted = Value::from(secret).to_string();
+            spellings.extend([secret.to_owned(), quoted[1..quoted.len() - 1].to_owned()]);
+            spellings.extend(tokens_in(secret));
+        }
+        spellings.retain(|spelling| !spelling.is_empty());
+        Self(spellings)
+    }
+
+    /// Returns `text` with [`MASK`] for each secret.
+    pub fn mask(&self, text: &str) -> String {
+        // Secrets may overlap, so all are found before any is replaced.
+        let mut hidden = vec![false; text.len()];
+        for secret in &self.0 {
+            for (start, _) in text.match_indices(secret) {
+                let end = start + secret.len();
+                let within_word = text[..start].ends_with(char::is_alphanumeric)
+                    || text[end..].starts_with(char::is_alphanumeric);
+                if secret.len() >= DISTINCTIVE_LENGTH || !within_word {
+                    hidden[start..end].fill(true);
+                }
+            }
+        }
+        let mut masked = String::new();
+        for (at, character) in text.char_indices() {
+            if !hidden[at] {
+                masked.push(character);
+            } else if at == 0 || !hidden[at - 1] {
+                masked.push_str(MASK);
+            }
+        }
+        masked
+    }
+
+    pub fn mask_json(&self, json: &mut Value) {
+        match json {
+            Value::String(text) => *text = self.mask(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.mask_json(item)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| self.mask_json(field)),
+            _ => {}
+        }
+    }
+}
+
+/// Service account tokens come as `{"AUDIENCE": {"token": ...}}`.
+fn tokens_in(secret: &str) -> Vec<String> {
+    let Ok(Value::Object(audiences)) = serde_json::from_str(secret) else { return Vec::new() };
+    audiences.values().filter_map(|entry| Some(entry["token"].as_str()?.to_owned())).collect()
+}
