@@ -20,7 +20,7 @@ jobs:
     steps:
     - uses: actions/checkout@v4
       with:
-        # `cargo install --git` cannot fetch from a shallow clone.
+        # `cargo install --git` cannot fetch from a shallow clone, and the tests build the last release.
         fetch-depth: 0
         persist-credentials: false
     - uses: mamba-org/setup-micromamba@v2

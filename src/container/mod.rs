@@ -35,6 +35,7 @@ pub use user::User;
 use crate::image::Image;
 use crate::linux::{cgroup, mount, remove, socket};
 use crate::log::OrLog;
+use crate::report;
 use crate::state::create_private_dir;
 
 #[derive(Clone, Debug)]
@@ -139,6 +140,7 @@ impl Container {
 
     async fn wait(&self, enough: impl Fn(&Status) -> bool) -> Status {
         if let Some(mut doorbell) = self.connect().await {
+            self.restore_status().or_warn("restore a container's status");
             while doorbell.read(&mut [0; 64]).await.is_ok_and(|length| length > 0) {
                 let status = self.status();
                 if enough(&status) {
@@ -154,7 +156,23 @@ impl Container {
         status
     }
 
-    /// `None` only if the monitor is gone: a lack of descriptors must not pass for that.
+    /// Writes the status of a running container anew, if its file has lost what it held.
+    fn restore_status(&self) -> Result<()> {
+        // The first line is written before there is a monitor.
+        let file = self.dir.join(status::FILE);
+        if !fs::metadata(&file).is_ok_and(|file| file.len() == 0) {
+            return Ok(());
+        }
+        let pid = fs::read_to_string(self.bundle.join("pid"))?;
+        report::warning(format_args!(
+            "{} was empty; its container runs, and is taken to have started now",
+            file.display()
+        ));
+        self.record("launched", "0")?;
+        self.record("started", pid.trim())
+    }
+
+    /// Calls the monitor. Returns `None` only if it is gone: a lack of descriptors must not pass for that.
     async fn connect(&self) -> Option<tokio::net::UnixStream> {
         use std::io::ErrorKind::{ConnectionRefused, NotFound};
         loop {

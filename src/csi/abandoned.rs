@@ -22,7 +22,8 @@ impl Abandoned {
         call: impl Future<Output = T> + Send + 'static,
     ) -> T {
         let earlier = self.0.lock().get(&volume).cloned();
-        if let Some(earlier) = earlier {
+        if let Some(earlier) = earlier.filter(|earlier| !earlier.is_cancelled()) {
+            tracing::debug!("waiting for an abandoned call for {volume}");
             earlier.cancelled().await;
         }
         let mut running = Running { all: self, volume, grace, call: None };

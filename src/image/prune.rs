@@ -9,7 +9,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::digest::Digest;
 use super::scratch::{self, Scratch};
-use super::store::{LAYERS, PINS, RECORDS, Record, SCRATCH, Store, TAGS, if_present};
+use super::store::{
+    CURE, LAYERS, PINS, RECORDS, Record, SCRATCH, Store, TAGS, if_present, read_tag,
+};
+use crate::report;
+use crate::state::record::{self, Unreadable};
 
 /// A process clears away dead pins when it makes its first, and again after this many.
 const PINS_PER_SWEEP: usize = 64;
@@ -25,7 +29,14 @@ impl Store {
     /// Removes what interrupted pulls left, and layers of images that are not named, pinned or held.
     pub fn prune(&self) -> Result<Pruned> {
         let trash = self.new_scratch()?;
-        let layers = self.discard_unused(&trash).context("cannot prune the images")?;
+        let layers = match self.discard_unused(&trash) {
+            // What such a record names is not known, so any layer may be in use.
+            Err(error) if error.is::<Unreadable>() => {
+                report::warning(error.context("no image layer is removed"));
+                0
+            }
+            layers => layers.context("cannot prune the images")?,
+        };
         let mut leftovers = 0;
         for name in self.names_in(SCRATCH)? {
             leftovers +=
@@ -43,7 +54,12 @@ impl Store {
             }
         }
         self.sweep_pins()?;
-        let named: HashSet<String> = self.list()?.iter().map(|tag| tag.id.hex().into()).collect();
+        let mut named = HashSet::new();
+        for file in self.names_in(TAGS)? {
+            named.extend(
+                read_tag(&self.folder(TAGS).join(file))?.map(|tag| tag.id.hex().to_owned()),
+            );
+        }
         let mut needed = HashSet::new();
         for id in self.names_in(RECORDS)? {
             let path = self.folder(RECORDS).join(&id);
@@ -52,10 +68,7 @@ impl Store {
             if !named.contains(&id) && scratch::try_lock(&file)? && !self.is_pinned(&id)? {
                 fs::remove_file(&path)?;
             } else {
-                let record: Record =
-                    serde_json::from_slice(&fs::read(&path)?).with_context(|| {
-                        format!("{} is damaged; pull or load that image again", path.display())
-                    })?;
+                let record: Record = record::decode(&path, &fs::read(&path)?, CURE)?;
                 needed.extend(record.layers);
             }
         }

@@ -30,6 +30,9 @@ pub struct Store {
     path: Arc<Path>,
 }
 
+/// For a tag or a record that cannot be read.
+pub(super) const CURE: &str = "pull or load the image again";
+
 /// A name, and the image that it stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tag {
@@ -129,20 +132,19 @@ impl Store {
     /// Opens an image's record. Unless a tag names it, some of its layers may be missing.
     pub(super) fn hold(&self, id: &Digest) -> Result<Option<Image>> {
         let path = self.folder(RECORDS).join(id.hex());
-        let hold = || -> Result<Option<Image>> {
+        let read = || -> io::Result<Option<(File, Vec<u8>)>> {
             let Some(mut file) = if_present(File::open(&path))? else { return Ok(None) };
             file.lock_shared()?;
-            if !scratch::is_at(&file, &path) {
-                return Ok(None);
-            }
             let mut json = Vec::new();
             file.read_to_end(&mut json)?;
-            let Record { layers, config } = serde_json::from_slice(&json)?;
-            let layers = layers.iter().map(|name| self.folder(LAYERS).join(name)).collect();
-            let (id, store) = (id.to_string(), self.clone());
-            Ok(Some(Image { id, layers, config, store, _hold: Arc::new(file) }))
+            Ok(scratch::is_at(&file, &path).then_some((file, json)))
         };
-        hold().with_context(|| cannot_read(&path))
+        let read = read().with_context(|| format!("cannot read {}", path.display()))?;
+        let Some((file, json)) = read else { return Ok(None) };
+        let Record { layers, config } = state::record::decode(&path, &json, CURE)?;
+        let layers = layers.iter().map(|name| self.folder(LAYERS).join(name)).collect();
+        let (id, store) = (id.to_string(), self.clone());
+        Ok(Some(Image { id, layers, config, store, _hold: Arc::new(file) }))
     }
 
     /// Holds an image's record, which is written first if there is none.
@@ -152,8 +154,8 @@ impl Store {
             return Ok(image);
         }
         let path = self.folder(RECORDS).join(id.hex());
-        state::write_atomically(&path, &serde_json::to_vec(record)?, Keep::Reboot)?;
-        self.hold(id)?.with_context(|| cannot_read(&path))
+        state::record::write(&path, record, Keep::Reboot)?;
+        self.hold(id)?.with_context(|| format!("{} has vanished", path.display()))
     }
 
     /// Names an image, which the caller holds and has unpacked.
@@ -163,7 +165,7 @@ impl Store {
         let old = read_tag(&path).unwrap_or_default();
         if old.as_ref() != Some(tag) {
             self.sync(LAYERS)?;
-            state::write_atomically(&path, &serde_json::to_vec(tag)?, Keep::Reboot)?;
+            state::record::write(&path, tag, Keep::Reboot)?;
         }
         drop(lock);
         if old.is_some_and(|old| old.id != tag.id) {
@@ -224,15 +226,8 @@ impl Store {
     }
 }
 
-fn read_tag(path: &Path) -> Result<Option<Tag>> {
-    let read = || -> Result<Option<Tag>> {
-        Ok(if_present(fs::read(path))?.map(|json| serde_json::from_slice(&json)).transpose()?)
-    };
-    read().with_context(|| cannot_read(path))
-}
-
-fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}; if it is damaged, pull or load the image again", path.display())
+pub(super) fn read_tag(path: &Path) -> Result<Option<Tag>> {
+    state::record::read(path, CURE)
 }
 
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {

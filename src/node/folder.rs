@@ -192,6 +192,17 @@ impl Folder {
         self.unmount()?;
         remove::tree(&self.dir)
     }
+
+    /// As [`Self::remove`], but spares some files of objects, and the folders that they lie in.
+    pub fn remove_all_but(&self, spared: &[PathBuf]) -> Result<()> {
+        self.unmount()?;
+        if !spared.iter().any(|file| file.exists()) {
+            return self.remove();
+        }
+        let entries = [state::list(&self.dir)?, state::list(&self.objects().disk)?].concat();
+        let is_spared = |entry: &&PathBuf| spared.iter().any(|file| file.starts_with(entry));
+        entries.iter().filter(|entry| !is_spared(entry)).try_for_each(|entry| remove::tree(entry))
+    }
 }
 
 pub fn create_public_dir(path: &Path) -> Result<()> {

@@ -90,7 +90,7 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
     let engine = Engine::open(root, folder, &options, Role::Prune)?;
     let api = engine.api();
     let is_to_go: fn(_) -> _ = if keep_claims { |kind| kind == Some(Kind::Pod) } else { |_| true };
-    api.store.give_up_set_aside(is_to_go, &root.path().join("set-aside"))?;
+    let unreadable = api.store.give_up_set_aside(is_to_go)?;
     if !keep_claims && api.store.list::<Pod>().is_empty() {
         let consequence = "the run's drivers are not started, so they may keep its volumes";
         let drivers = record::read_or_set_aside(&engine.folder().dir.join(DRIVERS), consequence)?;
@@ -107,7 +107,7 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
     wound_up
         .map_err(|error| started.err().unwrap_or(error))
         .context("not every volume could be released")?;
-    if keep_claims { engine.folder().unlock() } else { engine.folder().remove() }
+    if keep_claims { engine.folder().unlock() } else { engine.folder().remove_all_but(&unreadable) }
 }
 
 /// Keeps what it takes to start a named run's drivers again, since only they can delete its volumes.

@@ -8,6 +8,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{XattrFlags, setxattr};
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 
@@ -230,12 +231,16 @@ fn prepare_source(mount: &ExtraMount) -> Result<PathBuf> {
     }
     volume::check_propagation(&source, mount.propagation)?;
     if mount.selinux_relabel {
-        relabel(&source, Path::new("/sys/fs/selinux/enforce").exists())?;
+        let label = |entry: &Path| {
+            Ok(setxattr(entry, "security.selinux", CONTAINER_LABEL, XattrFlags::empty())?)
+        };
+        relabel(&source, Path::new("/sys/fs/selinux/enforce").exists().then_some(label))?;
     }
     Ok(source)
 }
 
-fn relabel(source: &Path, selinux_is_on: bool) -> Result<()> {
+/// Gives `label` each entry of a tree. There is no `label` where SELinux is off.
+fn relabel(source: &Path, label: Option<impl Fn(&Path) -> std::io::Result<()>>) -> Result<()> {
     let home = std::env::home_dir();
     ensure!(
         !SYSTEM_FOLDERS.split(' ').any(|folder| source == Path::new(folder))
@@ -243,41 +248,30 @@ fn relabel(source: &Path, selinux_is_on: bool) -> Result<()> {
         "selinuxRelabel on the system folder {} would break the host; remove it",
         source.display()
     );
-    if !selinux_is_on {
-        return Ok(());
-    }
-    let flags = rustix::fs::XattrFlags::empty();
-    walk::tree(source, |entry, _| {
-        Ok(rustix::fs::setxattr(fd_path(entry), "security.selinux", CONTAINER_LABEL, flags)?)
-    })
+    let Some(label) = label else { return Ok(()) };
+    walk::tree(source, |entry, _| label(&fd_path(entry)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn label(path: &Path) -> Option<Vec<u8>> {
-        let mut value = [0; 64];
-        let length = rustix::fs::lgetxattr(path, "security.selinux", &mut value).ok()?;
-        Some(value[..length].to_vec())
-    }
-
     #[test]
     fn relabelling_covers_the_tree_and_follows_no_symlink() {
         let scratch = tempfile::tempdir().unwrap();
-        let (tree, outside) = (scratch.path().join("tree"), scratch.path().join("outside"));
-        std::fs::create_dir_all(tree.join("deep")).unwrap();
-        std::fs::write(&outside, "").unwrap();
+        let scratch = scratch.path().canonicalize().unwrap();
+        let (tree, outside) = (scratch.join("tree"), scratch.join("outside"));
+        fs::create_dir_all(tree.join("deep")).unwrap();
+        fs::write(&outside, "").unwrap();
         symlink(&outside, tree.join("link")).unwrap();
-        let before = label(&outside);
 
-        relabel(&tree, false).unwrap();
-        assert_eq!(label(&tree), before);
-        relabel(&tree, true).expect("this test sets security xattrs, so it needs root");
-        for path in [tree.join("deep"), tree.join("link"), tree] {
-            assert!(label(&path).unwrap().starts_with(CONTAINER_LABEL));
-        }
-        assert_eq!(label(&outside), before);
-        assert!(relabel("/usr".as_ref(), false).is_err());
+        let labelled = parking_lot::Mutex::new(std::collections::BTreeSet::new());
+        let label = |entry: &Path| {
+            labelled.lock().insert(entry.read_link()?);
+            Ok(())
+        };
+        relabel(&tree, Some(label)).unwrap();
+        assert!(relabel("/usr".as_ref(), Some(label)).is_err());
+        assert_eq!(*labelled.lock(), [tree.join("deep"), tree.join("link"), tree].into());
     }
 }

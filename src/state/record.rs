@@ -51,8 +51,13 @@ pub fn read<T: DeserializeOwned>(path: &Path, cure: &str) -> Result<Option<T>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         content => content.with_context(|| format!("cannot read {}", path.display()))?,
     };
+    decode(path, &content, cure).map(Some)
+}
+
+/// As [`read`], for a caller that has read the `content` of `path` by itself.
+pub fn decode<T: DeserializeOwned>(path: &Path, content: &[u8], cure: &str) -> Result<T> {
     let unreadable = |fault| Unreadable { path: path.to_owned(), fault, cure: cure.to_owned() };
-    Ok(Some(parse(&content).map_err(unreadable)?))
+    Ok(parse(content).map_err(unreadable)?)
 }
 
 /// Reads a record that mountlet can do without. One that is [`Unreadable`] is renamed and counts

@@ -105,13 +105,10 @@ impl Store {
         }
     }
 
-    /// Lets the objects of some kinds that are set aside count as deleted. Their files go to `folder`.
-    pub fn give_up_set_aside(
-        &self,
-        is_wanted: fn(Option<Kind>) -> bool,
-        folder: &Path,
-    ) -> Result<()> {
-        self.set_aside.give_up(is_wanted, folder)
+    /// Lets the objects of some kinds that are set aside count as deleted. Their files are renamed,
+    /// and this returns the new names.
+    pub fn give_up_set_aside(&self, is_wanted: fn(Option<Kind>) -> bool) -> Result<Vec<PathBuf>> {
+        self.set_aside.give_up(is_wanted)
     }
 
     pub fn object(&self, key: &Key) -> Option<Object> {

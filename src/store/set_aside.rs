@@ -4,15 +4,14 @@
 //! does not count as deleted either: what belongs to it is left alone.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
 use crate::manifest::Kind;
 use crate::report;
-use crate::state::{self, record};
+use crate::state::record;
 
 /// By its file, why each cannot be read.
 #[derive(Default)]
@@ -77,23 +76,18 @@ impl SetAside {
         Ok(())
     }
 
-    /// Stops waiting for the files of some kinds to be restored, and keeps a copy of each in `folder`.
-    pub fn give_up(&self, is_wanted: impl Fn(Option<Kind>) -> bool, folder: &Path) -> Result<()> {
-        let files: Vec<_> =
-            self.0.lock().keys().filter(|it| is_wanted(kind_of(it))).cloned().collect();
-        for file in files {
-            let copy = folder.join(file.file_name().unwrap_or_default());
-            state::create_private_dir(folder)?;
-            fs::copy(&file, &copy)
-                .and_then(|_| fs::remove_file(&file))
-                .with_context(|| format!("cannot move {} to {}", file.display(), copy.display()))?;
-            self.0.lock().remove(&file);
+    /// Stops waiting for the files of some kinds to be restored. Returns their new names.
+    pub fn give_up(&self, is_wanted: impl Fn(Option<Kind>) -> bool) -> Result<Vec<PathBuf>> {
+        let mut all = self.0.lock();
+        let give_up = |(file, _): (PathBuf, String)| {
+            let kept = record::rename_aside(&file)?;
             report::warning(format_args!(
-                "an object that cannot be read is given up, and kept as {}. No claim's data is \
-                 deleted for it",
-                copy.display()
+                "an object that cannot be read is given up, and no claim's data is deleted for it. \
+                 Its file stays as {} until the next prune",
+                kept.display()
             ));
-        }
-        Ok(())
+            Ok(kept)
+        };
+        all.extract_if(.., |file, _| is_wanted(kind_of(file))).map(give_up).collect()
     }
 }

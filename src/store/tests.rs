@@ -87,7 +87,7 @@ fn only_an_object_that_nothing_knows_by_uid_can_be_replaced() {
 
     assert!(store.create(named::<PersistentVolumeClaim>("bad")).is_err());
     assert_eq!(fs::read(store.file(&claim).0).unwrap(), b"{torn");
-    store.give_up_set_aside(|_| true, &scratch.path().join("kept")).unwrap();
-    assert!(!store.knows(&claim));
-    assert_eq!(state::list(&scratch.path().join("kept")).unwrap().len(), 1);
+    let kept = store.give_up_set_aside(|_| true).unwrap();
+    assert!(!store.knows(&claim) && !open(&scratch).knows(&claim));
+    assert_eq!(fs::read(&kept[0]).unwrap(), b"{torn");
 }

@@ -1,23 +1,30 @@
 //! The cases in `tests/conformance`, which hold what real Kubernetes did.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
 
 use crate::pods::{Host, with_busybox};
 use crate::sandbox::{mountlet, project};
 
-/// Each manifest of a folder, with what is expected of it.
-fn cases(folder: &str) -> Vec<(String, String)> {
+fn manifests(folder: &str) -> Vec<String> {
     let entries = fs::read_dir(project("tests/conformance").join(folder)).unwrap();
-    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.unwrap().path()).collect();
-    paths.retain(|path| path.extension().unwrap() == "yaml");
+    let paths = entries.map(|entry| entry.unwrap().path().into_os_string().into_string().unwrap());
+    let mut paths: Vec<String> = paths.filter(|path| path.ends_with(".yaml")).collect();
     paths.sort();
     assert!(!paths.is_empty());
-    let with_expectation = |path: PathBuf| {
-        let expected = fs::read_to_string(path.with_extension("expected")).unwrap_or_default();
-        (path.to_str().unwrap().to_owned(), expected)
+    paths
+}
+
+/// Returns each manifest of a folder, with what is expected of it.
+fn cases(folder: &str) -> Vec<(String, String)> {
+    let with_expectation = |path: String| {
+        let file = Path::new(&path).with_extension("expected");
+        let expected = fs::read_to_string(&file).unwrap_or_default();
+        // Any output holds the empty text, so such a case could not fail.
+        assert!(!expected.trim().is_empty(), "{} is missing or empty", file.display());
+        (path, expected)
     };
-    paths.into_iter().map(with_expectation).collect()
+    manifests(folder).into_iter().map(with_expectation).collect()
 }
 
 pub fn check_runs(options: &[&str], except: &[&str]) {
@@ -62,7 +69,7 @@ fn what_the_kubelet_retries_for_ever_fails_with_its_cause() {
 fn hazards_lose_no_file_and_leave_no_mount() {
     with_busybox(|_| {
         let host = Host::now();
-        for (case, _) in cases("hazards") {
+        for case in manifests("hazards") {
             mountlet(&["run", &case]).success();
             host.assert_unchanged();
         }

@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::pods::{
-    Host, Running, claim, container, merged, object, of_claim, pod, pod_with, run, with_busybox,
-    workload, yaml,
+    Host, Running, claim, container, gated, merged, object, of_claim, pod, pod_with, run,
+    run_command, with_busybox, workload, yaml,
 };
 use crate::sandbox::{Sandbox, eventually, mountlet, mountlet_with_input, sh};
 use crate::serve::{FOREVER, apply, ctl, exec, ready, serve};
@@ -125,11 +125,13 @@ fn only_an_uncertain_publish_is_followed_by_an_unpublish() {
         assert_eq!(take_calls(driver), [PUBLISH; 5]);
         for code in (1..=16).filter(|&code| code != 3) {
             driver.set_fault(PUBLISH, json!({"code": code, "message": "injected"}));
-            let running = Running::run(&objects, &[]);
+            let running = Running::run(&objects, &["--trace-csi", "trace"]);
             eventually("the error is shown", || running.stderr().contains("injected"));
             // An interrupt in the middle of a call would make that one uncertain.
-            eventually("the pauses are long", || driver.requests(PUBLISH).len() >= 3);
-            std::thread::sleep(std::time::Duration::from_millis(100));
+            eventually("it is in a long pause", || {
+                let answered = fs::read_to_string("trace").unwrap().matches(PUBLISH).count();
+                answered >= 3 && answered == driver.requests(PUBLISH).len()
+            });
             running.stop(Signal::INT).exits(130).prints("");
             let undone = take_calls(driver).last().unwrap() == UNPUBLISH;
             assert_eq!(undone, [1, 4, 8, 10, 14].contains(&code), "code {code}");
@@ -145,10 +147,11 @@ fn only_an_uncertain_publish_is_followed_by_an_unpublish() {
 fn a_slow_publish_ends_before_its_unpublish_begins() {
     with_driver(|_, driver| {
         driver.set_fault(PUBLISH, json!({"hang": true}));
-        let running = Running::run(&[deployed(driver, &[]), inline("true")], &[]);
+        let mut command = run_command(&[deployed(driver, &[]), inline("true")], &[]);
+        let running = Running::spawn(command.env("MOUNTLET_LOG", "debug"));
         eventually("the driver is at it", || !driver.requests(PUBLISH).is_empty());
         running.signal(Signal::INT);
-        std::thread::sleep(std::time::Duration::from_millis(300));
+        eventually("the unpublish is due", || running.stderr().contains("an abandoned call"));
         assert_eq!(driver.requests(UNPUBLISH).len(), 0);
         driver.clear_fault(PUBLISH);
         running.finish().exits(130);
@@ -161,13 +164,14 @@ fn a_slow_publish_ends_before_its_unpublish_begins() {
 fn a_driver_that_hangs_holds_up_no_other_pod_and_is_named_at_the_timeout() {
     with_driver(|_, driver| {
         driver.set_fault(PUBLISH, json!({"hang": true}));
-        let other =
-            pod("other", &[container("c", "sleep 1; echo unhindered", json!({}))], json!({}));
-        let output = run(
-            &[deployed(driver, &[]), inline("true"), other],
-            &["--no-prefix", "--start-timeout", "8s", "--trace-csi", "trace"],
+        let running = Running::run(
+            &[deployed(driver, &[]), inline("true"), gated("other", "echo unhindered")],
+            &["--start-timeout", "8s", "--trace-csi", "trace"],
         );
-        output
+        eventually("the driver hangs", || !driver.requests(PUBLISH).is_empty());
+        fs::write("gate/open", "").unwrap();
+        running
+            .finish()
             .exits(125)
             .prints("unhindered\n")
             .says(&format!("waiting for the CSI driver {DRIVER}"));
@@ -332,6 +336,27 @@ fn a_driver_that_needs_the_api_is_named_with_its_last_output() {
             .exits(125)
             .says("needs the Kubernetes API")
             .says(complaint);
+    });
+}
+
+#[test]
+fn a_driver_that_recovers_is_not_given_up_for_what_it_has_said() {
+    with_driver(|_, driver| {
+        let script =
+            "echo no KUBERNETES_SERVICE_HOST; echo >>/tries/n; [ $(wc -l </tries/n) -gt 3 ]";
+        let tries = json!({"volumeMounts": [{"name": "tries", "mountPath": "/tries"}]});
+        let init = container("patient", script, tries).to_string();
+        let manifest = driver.manifest(&[], json!({}));
+        let manifest = manifest
+            .replace(
+                "      containers:",
+                &format!("      initContainers: [{init}]\n      containers:"),
+            )
+            .replace("      volumes:\n", "      volumes:\n      - {name: tries}\n");
+        run(&[manifest.into(), inline("echo ran")], &[])
+            .success()
+            .prints("ran\n")
+            .says("being restarted");
     });
 }
 

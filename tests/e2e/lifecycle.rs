@@ -6,9 +6,10 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::pods::{
-    Host, Running, container, host_path, object, pod, pod_with, run, with_busybox, workload,
+    Host, Running, container, gated, host_path, object, pod, pod_with, run, run_command,
+    with_busybox, workload,
 };
-use crate::sandbox::{BUSYBOX, MOUNTLET, Output, mountlet, sh};
+use crate::sandbox::{BUSYBOX, MOUNTLET, Output, eventually, mountlet, sh};
 
 fn simple(name: &str, script: &str) -> Value {
     pod(name, &[container("c", script, json!({}))], json!({}))
@@ -34,11 +35,12 @@ fn streams_stay_apart_and_the_first_failure_gives_the_code() {
             .exits(7)
             .prints("x\n\0y")
             .says("err\n");
-        let both = [simple("a", "exit 3"), simple("b", "sleep 1; printf late; exit 4")];
-        run(&both, &[])
-            .exits(3)
-            .prints("[b/c] late\n")
-            .says("pod/a failed: container c exited with 3");
+        let both = [simple("a", "exit 3"), gated("b", "printf late; exit 4")];
+        let running = Running::spawn(&mut run_command(&both, &[]));
+        let failure = "pod/a failed: container c exited with 3";
+        eventually(failure, || running.stderr().contains(failure));
+        fs::write("gate/open", "").unwrap();
+        running.finish().exits(3).prints("[b/c] late\n");
         let missing =
             pod("a", &[json!({"name": "c", "image": BUSYBOX, "command": ["nowhere"]})], json!({}));
         run(&[missing], &[]).exits(128).says("nowhere");

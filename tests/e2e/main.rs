@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod blocking;
 mod check;
 mod completions;
 mod conformance;
@@ -26,6 +27,8 @@ mod mounter_healing;
 mod mounts;
 mod network;
 mod pods;
+mod records;
+mod release;
 mod sandbox;
 mod security;
 mod serve;

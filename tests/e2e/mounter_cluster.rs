@@ -11,7 +11,7 @@ use crate::mounter_fixtures::*;
 use crate::sandbox::{MOUNTLET, Output, Sandbox, eventually, mountlet, project, rerun_under, sh};
 
 const IMAGE: &str = "localhost/mountlet:test";
-const SYSTEM: &str = "kubectl --namespace mountlet-system";
+pub const SYSTEM: &str = "kubectl --namespace mountlet-system";
 
 #[test]
 fn the_kustomize_base_is_what_the_command_prints() {
@@ -50,19 +50,17 @@ fn mounters_work_on_kubernetes() {
         cluster.volumes_heal();
         cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();
         cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
+        cluster.a_bad_record_harms_only_its_own_volume();
         cluster.a_drain_finishes_with_the_last_writes_stored();
     });
 }
 
-struct Cluster<'a>(&'a Sandbox);
+pub struct Cluster<'a>(pub &'a Sandbox);
 
 impl Cluster<'_> {
     fn a_wrong_kubelet_folder_is_named(&self) {
-        let make = project("tests/reference/make-image");
-        for (name, program) in [(IMAGE, MOUNTLET), (BINDFS, "bindfs")] {
-            sh(&format!("{} {name} image.tar {program}", make.display()));
-            sh("ctr --namespace k8s.io images import image.tar");
-        }
+        self.import(IMAGE, MOUNTLET);
+        self.import(BINDFS, "bindfs");
         sh(&format!(
             "{MOUNTLET} driver manifests --image {IMAGE} --kubelet-dir /var/log | kubectl apply -f -"
         ));
@@ -283,6 +281,25 @@ impl Cluster<'_> {
         self.assert_clean();
     }
 
+    fn a_bad_record_harms_only_its_own_volume(&self) {
+        let folder = share("bad");
+        self.apply(&[mounter("lazy", write_back()), pod("bad", volume("lazy", "bad"), IDLE)]);
+        let bad = Process::app("bad");
+        let record = sh("ls /var/lib/kubelet/plugins/csi.mountlet.dev/volumes/*/volume.json");
+        self.apply(&[pod("good", volume("plain", "docs"), IDLE)]);
+        let good = Process::app("good");
+        self.stop_driver();
+        fs::write(record.trim(), "").unwrap();
+        self.start_driver();
+
+        eventually("the cure is named", || events_of("bad").contains("delete the pod that uses"));
+        Process::bindfs("docs").kill();
+        assert_eq!(good.read("/data/greeting"), "hello\n");
+        fs::write(bad.path("/data/words"), "last").unwrap();
+        self.delete("pod/bad pod/good");
+        assert_eq!(fs::read_to_string(folder.join("words")).unwrap(), "last");
+    }
+
     fn a_drain_finishes_with_the_last_writes_stored(&self) {
         let folder = share("drain");
         let script = "trap 'sleep 2; echo last >/data/words; exit' TERM; sleep 9999 & wait";
@@ -306,11 +323,20 @@ impl Cluster<'_> {
         self.assert_clean();
     }
 
-    fn apply(&self, objects: &[Value]) {
+    /// Gives the node an image of busybox and `program`.
+    pub fn import(&self, name: &str, program: &str) {
+        sh(&format!(
+            "{} {name} image.tar {program}",
+            project("tests/reference/make-image").display()
+        ));
+        sh("ctr --namespace k8s.io images import image.tar");
+    }
+
+    pub fn apply(&self, objects: &[Value]) {
         sh(&format!("kubectl apply -f {}", self.0.write("objects.yaml", manifest(objects))));
     }
 
-    fn delete(&self, what: &str) {
+    pub fn delete(&self, what: &str) {
         sh(&format!("kubectl delete {what} --timeout=90s"));
         self.assert_clean();
     }
@@ -325,7 +351,7 @@ impl Cluster<'_> {
         });
     }
 
-    fn await_driver(&self) {
+    pub fn await_driver(&self) {
         sh(&format!("{SYSTEM} rollout status daemonset/mountlet-driver --timeout=90s"));
         eventually("the driver has registered", || {
             let log = Output::of(
@@ -373,10 +399,10 @@ impl Cluster<'_> {
     }
 }
 
-fn events_of(pod: &str) -> String {
+pub fn events_of(pod: &str) -> String {
     sh(&format!("kubectl get events --field-selector involvedObject.name={pod}"))
 }
 
-fn restarts(pod: &str) -> String {
+pub fn restarts(pod: &str) -> String {
     sh(&format!("kubectl get pod/{pod} -o jsonpath={{.status.containerStatuses[*].restartCount}}"))
 }

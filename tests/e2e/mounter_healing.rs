@@ -68,6 +68,13 @@ fn switchable() -> Value {
     scripted("test ! -e $1/down && exec bindfs -f -p a+rwX $1 $MOUNT_POINT")
 }
 
+fn failed_starts() -> u64 {
+    let events: Value = ctl("get events -o json").parse().unwrap();
+    let failures =
+        events["items"].as_array().unwrap().iter().filter(|it| it["reason"] == "HealingFailed");
+    failures.map(|event| event["count"].as_u64().unwrap()).sum()
+}
+
 fn is_stale(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::StaleNetworkFileHandle
 }
@@ -124,11 +131,12 @@ fn nested_volumes_that_die_together_heal_in_any_order() {
         for late in [None, Some(0), Some(1)].into_iter().cycle().take(12) {
             let down = late.map(|index: usize| shares[index].join("down"));
             down.iter().for_each(|file| fs::write(file, "").unwrap());
+            let before = failed_starts();
             let utilities = [Process::bindfs("docs"), Process::bindfs("inner")];
             utilities.iter().for_each(|utility| utility.signal(Signal::KILL));
             utilities.iter().for_each(|utility| utility.wait_for_end());
             if let Some(file) = down {
-                std::thread::sleep(std::time::Duration::from_millis(150));
+                eventually("the late one has failed twice", || failed_starts() >= before + 2);
                 fs::remove_file(file).unwrap();
             }
             // A call that meets both dead mounts may fail.
@@ -301,6 +309,7 @@ fn calls_wait_up_to_the_limit_but_a_slow_utility_is_not_dead() {
         utility.signal(Signal::STOP);
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| pod.app.read("/data/greeting"));
+            // Nothing marks the end of the limit, as it must not apply here.
             std::thread::sleep(Duration::from_millis(1500));
             utility.signal(Signal::CONT);
             assert_eq!(waiting.join().unwrap(), "hello\n");

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::sandbox::{
-    BUSYBOX, MOUNTLET, Output, Sandbox, eventually, mountlet_with_input, sandbox, sh,
+    BUSYBOX, Output, Sandbox, command, eventually, mountlet_with_input, sandbox, sh,
 };
 
 pub fn with_busybox(body: impl FnOnce(&Sandbox)) {
@@ -41,6 +41,15 @@ pub fn pod_with(script: &str, volumes: Value, mount: Value) -> Value {
     mounts[0] = merged(mounts[0].clone(), mount);
     let more = json!({"volumeMounts": mounts, "securityContext": {"privileged": privileged}});
     pod("test", &[container("test", script, more)], json!({"volumes": volumes}))
+}
+
+/// A pod whose container `c` runs `script` once the file `gate/open` exists in the working folder.
+pub fn gated(name: &str, script: &str) -> Value {
+    let script = format!("until [ -e /gate/open ]; do sleep 0.02; done; {script}");
+    let mounts = json!({"volumeMounts": [{"name": "gate", "mountPath": "/gate"}]});
+    fs::create_dir_all("gate").unwrap();
+    let volumes = [host_path("gate", std::path::absolute("gate").unwrap())];
+    pod(name, &[container("c", &script, mounts)], json!({"volumes": volumes}))
 }
 
 /// A workload of `kind` whose pods are like `pod`.
@@ -102,6 +111,15 @@ pub fn run(objects: &[Value], options: &[&str]) -> Output {
     mountlet_with_input(&run_arguments("-", options), &yaml(objects))
 }
 
+/// Returns the command that [`run`] would run, with the objects in a file.
+pub fn run_command(objects: &[Value], options: &[&str]) -> Command {
+    let (_, file) = tempfile::NamedTempFile::new_in(".").unwrap().keep().unwrap();
+    fs::write(&file, yaml(objects)).unwrap();
+    let mut command = command();
+    command.args(run_arguments(file.to_str().unwrap(), options));
+    command
+}
+
 fn run_arguments<'a>(file: &'a str, options: &[&'a str]) -> Vec<&'a str> {
     let network: &[&str] =
         if options.contains(&"--network") { &[] } else { &["--network", "none"] };
@@ -117,21 +135,18 @@ pub struct Running {
 
 impl Running {
     pub fn start(arguments: &[&str]) -> Self {
+        Self::spawn(command().args(arguments))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
         let stderr = tempfile::NamedTempFile::new_in(".").unwrap();
-        let mut command = Command::new(MOUNTLET);
-        let mut child = command
-            .args(arguments)
-            .stdout(Stdio::piped())
-            .stderr(stderr.reopen().unwrap())
-            .spawn()
-            .unwrap();
+        let mut child =
+            command.stdout(Stdio::piped()).stderr(stderr.reopen().unwrap()).spawn().unwrap();
         Self { stdout: BufReader::new(child.stdout.take().unwrap()), child, stderr }
     }
 
     pub fn run(objects: &[Value], options: &[&str]) -> Self {
-        let (_, file) = tempfile::NamedTempFile::new_in(".").unwrap().keep().unwrap();
-        fs::write(&file, yaml(objects)).unwrap();
-        Self::start(&run_arguments(file.to_str().unwrap(), &[&["--no-prefix"], options].concat()))
+        Self::spawn(&mut run_command(objects, &[&["--no-prefix"], options].concat()))
     }
 
     #[track_caller]

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 pub const MOUNTLET: &str = env!("CARGO_BIN_EXE_mountlet");
@@ -86,12 +87,31 @@ pub fn peers() -> String {
     sh("printf %s \"${PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/mountlet-peers}\"")
 }
 
+static OTHER_PROGRAM: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// Runs `body` with another binary in the place of this build's.
+pub fn with_program<T>(program: &Path, body: impl FnOnce() -> T) -> T {
+    assert!(
+        std::env::var_os(SCRATCH_VARIABLE).is_some(),
+        "only a sandbox has a process of its own"
+    );
+    *OTHER_PROGRAM.lock().unwrap() = Some(program.into());
+    let result = body();
+    *OTHER_PROGRAM.lock().unwrap() = None;
+    result
+}
+
+/// Returns a command for the mountlet under test.
+pub fn command() -> Command {
+    Command::new(OTHER_PROGRAM.lock().unwrap().as_deref().unwrap_or(MOUNTLET.as_ref()))
+}
+
 pub fn mountlet(arguments: &[&str]) -> Output {
-    Output::of(Command::new(MOUNTLET).args(arguments))
+    Output::of(command().args(arguments))
 }
 
 pub fn mountlet_with_input(arguments: &[&str], input: &str) -> Output {
-    let mut command = Command::new(MOUNTLET);
+    let mut command = command();
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
     // A refusal may come before the input is read.

@@ -155,7 +155,8 @@ fn a_real_kubelets_folder_is_out_of_reach() {
 fn a_sub_path_that_is_swapped_for_a_symlink_never_leads_out() {
     with_busybox(|sandbox| {
         sandbox.write("secret/canary", "");
-        sh("mkdir -p volume/folder; ln -s $PWD/secret volume/link");
+        sandbox.write("volume/folder/inside", "");
+        sh("ln -s $PWD/secret volume/link");
         let (folder, link) = (sandbox.dir.join("volume/folder"), sandbox.dir.join("volume/link"));
         let pod = pod_with(
             "ls /v",
@@ -163,16 +164,25 @@ fn a_sub_path_that_is_swapped_for_a_symlink_never_leads_out() {
             json!({"subPath": "folder"}),
         );
         std::thread::scope(|scope| {
+            // Either can be in place at the start, so this goes on until it has met both often.
             let runs = scope.spawn(|| {
-                (0..25).map(|_| run(std::slice::from_ref(&pod), &[])).collect::<Vec<_>>()
+                let (mut started, mut refused) = (0, 0);
+                while started < 10 || refused < 10 {
+                    assert!(started + refused < 300, "{started} started, {refused} were refused");
+                    let output = run(std::slice::from_ref(&pod), &[]);
+                    if output.code == 0 {
+                        output.prints("inside\n");
+                        started += 1;
+                    } else {
+                        output.exits(125).says("subPath").prints("");
+                        refused += 1;
+                    }
+                }
             });
             while !runs.is_finished() {
                 use rustix::fs::{CWD, RenameFlags, renameat_with};
                 renameat_with(CWD, &folder, CWD, &link, RenameFlags::EXCHANGE).unwrap();
                 std::thread::sleep(std::time::Duration::from_micros(20));
-            }
-            for output in runs.join().unwrap() {
-                assert!(output.stdout.is_empty() && [0, 125].contains(&output.code), "{output}");
             }
         });
     });

@@ -102,7 +102,7 @@ impl Bridge {
 
 /// Reads the bridge's record. One that a loss of power has torn names a bridge that went with it.
 fn read(record: &Path) -> Option<Bridge> {
-    let consequence = "unless the machine has restarted since, remove its bridge with `ip link`";
+    let consequence = "its bridge and firewall rules stay until the machine restarts";
     state::record::read_or_set_aside(record, consequence).ok().flatten()
 }
 
