@@ -4,7 +4,8 @@ use serde_json::Value;
 
 /// What stands in the place of a secret.
 pub const MASK: &str = "***";
-/// A shorter secret is masked only as a whole word, or `a` would make every message unreadable.
+/// The length from which a secret is masked within words too. If `a` were, no message could be
+/// read.
 const DISTINCTIVE_LENGTH: usize = 6;
 
 /// Holds each spelling in which a program is likely to repeat a set of secrets.
@@ -58,7 +59,7 @@ impl Redactor {
     }
 }
 
-/// Service account tokens come as `{"AUDIENCE": {"token": ...}}`.
+/// Returns the service account tokens in a secret of the form `{"AUDIENCE": {"token": ...}}`.
 fn tokens_in(secret: &str) -> Vec<String> {
     let Ok(Value::Object(audiences)) = serde_json::from_str(secret) else { return Vec::new() };
     audiences.values().filter_map(|entry| Some(entry["token"].as_str()?.to_owned())).collect()

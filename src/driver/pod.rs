@@ -39,7 +39,8 @@ const START_FAILURES: [&str; 6] = [
 /// The kubelet's reason for a pod that it does not admit is this and the resource's name.
 const LACK_OF: &str = "OutOf";
 const NOBODY: i64 = 65534;
-/// libfuse tries these before it looks on `PATH`.
+/// The paths at which the shim covers the image's own `fusermount`. libfuse tries these before
+/// `PATH`.
 const FUSERMOUNTS: [&str; 4] =
     ["/bin/fusermount", "/bin/fusermount3", "/usr/bin/fusermount", "/usr/bin/fusermount3"];
 

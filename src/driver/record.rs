@@ -9,7 +9,7 @@ use crate::manifest::mounter::Mode;
 use crate::mounter::{Folder, VolumeSpec};
 use crate::state::{self, Keep, record};
 
-/// Follows "restore the file, or".
+/// What the user can do about a record that cannot be read, other than restore it.
 pub const CURE: &str = "delete the pod that uses the volume";
 
 /// All that is needed to go on after a restart. A Mounter's later changes do not reach it.
@@ -34,7 +34,7 @@ impl Record {
         record::write(&folder.record(), self, Keep::Crash)
     }
 
-    /// A volume has one publication, so it takes that one's restrictions.
+    /// Returns the volume's spec. It has one publication, and so takes that one's restrictions.
     pub fn spec(&self) -> VolumeSpec {
         let (mounter, restrictions) = (self.request.mounter.clone(), self.request.restrictions());
         VolumeSpec { mounter, mode: self.mode, user: self.user, restrictions }

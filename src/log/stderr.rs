@@ -13,7 +13,7 @@ const QUEUE_BYTES: usize = 1 << 20;
 
 static QUEUE: Mutex<Queue> =
     Mutex::new(Queue { is_on: false, has_writer: false, text: Vec::new(), dropped: 0 });
-/// Rung when the writer has emptied the queue.
+/// The signal that the writer has emptied the queue.
 static EMPTIED: Condvar = Condvar::new();
 
 struct Queue {

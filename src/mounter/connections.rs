@@ -24,8 +24,8 @@ use super::utility::Generation;
 pub struct ConnectionId(pub u32);
 
 impl ConnectionId {
-    /// A connection takes the number of the generation that opens it. Released supervisors rely
-    /// on that, to tell the live descriptor from dead ones.
+    /// Returns the id of the connection that a generation opens. It is the same number, as released
+    /// supervisors rely on that to tell the live descriptor from dead ones.
     pub fn opened_by(generation: Generation) -> Self {
         Self(generation.0)
     }

@@ -23,10 +23,10 @@ use crate::linux::{fuse, packet};
 use crate::log::OrLog;
 use crate::protocol::{MAX_PACKET, Message, SOCKET};
 
-/// A caller says who it is at once, unless it is frozen. It can call again.
+/// How long a caller gets to say who it is. Only a frozen one needs longer, and it can call again.
 const HELLO_LIMIT: Duration = Duration::from_secs(10);
 const MOST_HELD: usize = 256;
-/// After an error such as a lack of descriptors, whose end the kernel does not announce.
+/// The pause after an error such as a lack of descriptors, whose end the kernel does not announce.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A listening socket, with its callers sorted by what they want. Dropping it stops the listening.

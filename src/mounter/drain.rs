@@ -17,9 +17,10 @@ use super::blocking;
 use crate::linux::{self, fuse};
 use crate::log::OrLog;
 
-/// Before Linux 6.9 only a close ends the calls in flight. It comes after this much silence.
+/// How long the queue has to be empty before the descriptor is closed. Before Linux 6.9, only that
+/// close ends the calls in flight.
 const SILENCE_BEFORE_CLOSE: Duration = Duration::from_millis(50);
-/// It comes after this long in any case, so that a busy caller cannot keep those calls waiting.
+/// How long that close can be put off, so that a busy caller cannot keep those calls waiting.
 const LONGEST_BEFORE_CLOSE: Duration = Duration::from_secs(1);
 const BATCH: usize = 256;
 const READABLE_OR_GONE: Interest = Interest::READABLE.add(Interest::ERROR);

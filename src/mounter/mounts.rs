@@ -12,7 +12,7 @@ use super::Publication;
 use super::connections::{Connection, ConnectionId};
 use super::control::ControlSocket;
 
-/// A container that was starting during a healing may still turn up with a dead mount for so long.
+/// How long after a healing a container that was starting may still turn up with a dead mount.
 pub const STRAGGLER_TIME: Duration = Duration::from_secs(3);
 
 /// A future that a task can await.

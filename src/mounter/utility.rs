@@ -14,7 +14,7 @@ use crate::protocol::Message;
 pub struct Generation(pub u32);
 
 impl Generation {
-    /// A supervisor is not trusted, and may have named the largest number.
+    /// Returns the following generation. It saturates, as a supervisor can claim any number.
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }

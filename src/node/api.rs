@@ -115,7 +115,7 @@ const GONE: &str = "serve has stopped; start it again, and repeat the command";
 pub struct Replies(BufReader<UnixStream>);
 
 impl Replies {
-    /// With a deadline, [`Replies::next`] gives `None` once that has passed.
+    /// Sets the time after which [`Replies::next`] gives `None`.
     pub fn set_deadline(&self, deadline: std::time::Instant) -> Result<()> {
         let left = deadline.saturating_duration_since(std::time::Instant::now());
         Ok(self

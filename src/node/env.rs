@@ -13,7 +13,8 @@ use crate::volume::{downward, spec_of};
 
 pub type Env = BTreeMap<String, String>;
 
-/// What the manifest gives. The image's own variables are not among them, and do not expand.
+/// Returns the variables that the manifest gives a container. The image's own are not among them,
+/// and do not expand.
 pub fn of(store: &Store, pod: &Pod, container: &api::Container) -> Result<Env> {
     let mut env = Env::new();
     for source in container.env_from.iter().flatten() {

@@ -36,7 +36,7 @@ impl Events {
         self.record(key, false, reason, format!("{message:#}"));
     }
 
-    /// Also tells the user, the first time.
+    /// Records a warning, and tells the user of it the first time.
     pub fn warn(&self, key: &Key, reason: &str, message: impl Display) {
         if self.record(key, true, reason, format!("{message:#}")) {
             report::warning(format_args!("{key}: {message:#}"));

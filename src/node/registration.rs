@@ -20,7 +20,7 @@ use crate::report;
 use crate::volume::VolumeContext;
 use crate::volume::csi::Drivers;
 
-/// By pod uid, the drivers that have run in it.
+/// The drivers that have run in each pod, by its uid.
 #[derive(Default)]
 pub struct Providers(Mutex<HashMap<String, BTreeSet<String>>>);
 
@@ -50,7 +50,7 @@ pub struct PluginRegistry {
 }
 
 impl PluginRegistry {
-    /// The watches end when `gone` is cancelled.
+    /// Makes a registry whose watches end when `gone` is cancelled.
     pub fn new(providers: Arc<Providers>, gone: CancellationToken) -> Self {
         Self { providers, watched: Mutex::default(), gone }
     }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-/// A runtime sleeps for much of a start, so it takes several to fill a core.
+/// How many starts each core gets. A runtime sleeps for much of a start, so it takes several to
+/// fill one.
 const FOR_EACH_CORE: usize = 4;
 /// A start that takes longer is waiting for something, such as a stalled mount, and lets others pass.
 const LONGEST: Duration = Duration::from_secs(1);

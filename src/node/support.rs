@@ -19,7 +19,7 @@ use crate::volume::containers;
 const VOLUME_KINDS: &str = "emptyDir hostPath configMap secret downwardAPI projected image csi \
     persistentVolumeClaim ephemeral nfs glusterfs";
 
-/// Those that the kubelet allows without being told to.
+/// The sysctls that the kubelet allows without being told to.
 const SAFE_SYSCTLS: &str = "kernel.shm_rmid_forced net.ipv4.ip_local_port_range \
     net.ipv4.ip_local_reserved_ports net.ipv4.ip_unprivileged_port_start net.ipv4.ping_group_range \
     net.ipv4.tcp_fin_timeout net.ipv4.tcp_keepalive_intvl net.ipv4.tcp_keepalive_probes \
@@ -270,7 +270,8 @@ impl Review {
         }
     }
 
-    /// Where the kernel has neither security module, containerd has nothing to enforce either.
+    /// Reviews AppArmor and SELinux settings. Where the kernel has neither module, containerd has
+    /// nothing to enforce either.
     fn labels(&mut self, app_armor: Option<&AppArmorProfile>, has_se_linux: bool, path: &str) {
         let is_on = || {
             std::fs::read("/sys/module/apparmor/parameters/enabled")

@@ -16,7 +16,7 @@ pub fn pod(owner: &Object, template: &PodTemplateSpec, name: String) -> Pod {
     Pod { metadata, spec: template.spec.clone(), status: None }
 }
 
-/// A claim that is `owned` is deleted with `maker`.
+/// Makes a claim from a template. One that is `owned` is deleted with `maker`.
 pub fn claim(
     maker: &Object,
     (template, spec): (Option<&ObjectMeta>, Option<&PersistentVolumeClaimSpec>),

@@ -21,7 +21,7 @@ use crate::state::{self, Keep, record};
 use crate::volume::escape::{Escape, Ledger};
 use crate::volume::{self, KUBELET_DIR, NodeFiles};
 
-/// Relabelling one of these would break the host.
+/// The folders that are never relabelled, as that would break the host.
 const SYSTEM_FOLDERS: &str = "/ /bin /boot /dev /etc /home /lib /lib64 /media /mnt /opt /proc /root \
     /run /sbin /srv /sys /tmp /usr /usr/bin /usr/lib /usr/lib64 /usr/local /usr/sbin /var /var/lib /var/log";
 const RECORD: &str = "mounts.json";

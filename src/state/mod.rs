@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
-/// Raised whenever an older mountlet would misread the folder. See `docs/state.md`.
+/// The version of the state folder. It is raised whenever an older mountlet would misread the
+/// folder. See `docs/state.md`.
 const FORMAT: u32 = 1;
 
 /// A state folder whose format this build understands. Its path is absolute and has no symlinks.

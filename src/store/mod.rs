@@ -32,7 +32,8 @@ use set_aside::SetAside;
 const RESERVE: &str = "reserve";
 const RESERVE_BYTES: u64 = 1 << 20;
 
-/// Any thread may read it. Only the node's own thread changes it, and waits for the disk there.
+/// A node's objects. Any thread may read them. Only the node's own thread changes them, and it
+/// waits for the disk.
 pub struct Store {
     set_aside: SetAside,
     entries: Mutex<BTreeMap<Key, Entry>>,

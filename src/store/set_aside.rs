@@ -13,7 +13,7 @@ use crate::manifest::Kind;
 use crate::report;
 use crate::state::record;
 
-/// By its file, why each cannot be read.
+/// The files that cannot be read, each with the reason.
 #[derive(Default)]
 pub struct SetAside(Mutex<BTreeMap<PathBuf, String>>);
 

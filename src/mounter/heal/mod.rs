@@ -25,7 +25,8 @@ use replacement::Replacement;
 use swap::Method;
 use table::Table;
 
-/// Containers start and stop meanwhile, so passes are repeated until one finds nothing to do.
+/// The limit on passes. Containers start and stop meanwhile, so passes are repeated until one finds
+/// nothing to do.
 const MOST_PASSES: usize = 8;
 const TRIES: usize = 3;
 /// How long a dead volume that is nested in this one gets to come back too.

@@ -54,7 +54,8 @@ impl<M: Mounts> VolumeTask<M> {
         Ok(control)
     }
 
-    /// What cannot be looked at is not taken for gone, so this tries until it has an answer.
+    /// Finds what is left of the volume. An error does not mean that it is gone, so this tries
+    /// until it has an answer.
     async fn survey(&mut self) -> Result<Survey<M::Anchor>, Stop> {
         loop {
             match self.mounts.survey().await {
@@ -67,8 +68,8 @@ impl<M: Mounts> VolumeTask<M> {
         }
     }
 
-    /// The supervisor may be paused or slow. It is waited for without limit, unless the volume is
-    /// to go anyway.
+    /// Waits for the earlier process's supervisor to call. It may be paused or slow, so there is no
+    /// limit, unless the volume is to go anyway.
     async fn await_earlier_supervisor(&mut self, control: &mut ControlSocket) -> Option<Hello> {
         let launcher = Arc::clone(&self.launcher);
         let lost = async {

@@ -23,7 +23,7 @@ use crate::mounter::{EventKind, Launcher, Progress, Publication};
 use crate::protocol::Message;
 
 pub const SECRET: &str = "hunter2";
-/// Each act takes this long, so that events can come in between.
+/// How long each act takes, so that events can come in between.
 const STEP: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -250,7 +250,7 @@ impl Launcher for Fake {
     }
 }
 
-/// Its anchors are their connections' ids.
+/// The pretended kernel. Its anchors are their connections' ids.
 pub struct FakeMounts {
     pub fake: Fake,
     pub connections: watch::Receiver<Connections<ConnectionId>>,

@@ -29,7 +29,8 @@ use crate::report;
 use crate::volume::csi::{self, Drivers, PROVISIONED_BY, Provisioning};
 use crate::volume::local;
 
-/// On a claim while a provisioner may hold a volume for it that no PersistentVolume names yet.
+/// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume
+/// names yet.
 const PROVISIONING: &str = "mountlet.dev/provisioning";
 
 pub struct ClaimController {

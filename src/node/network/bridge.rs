@@ -13,7 +13,7 @@ use crate::log::OrLog;
 use crate::report;
 use crate::state::{self, Keep};
 
-/// Subnets are cut from 10.208.0.0/12.
+/// The addresses that subnets are cut from: 10.208.0.0/12.
 const POOL: Ipv4Addr = Ipv4Addr::new(10, 208, 0, 0);
 const PREFIX_LENGTH: u32 = 20;
 const SUBNETS: u32 = 256;

@@ -138,8 +138,8 @@ pub fn delete(pod_dir: &Path, pin: &Path) -> Result<()> {
     remove::tree(&record)
 }
 
-/// A plugin gets this file as its stdin, so one that outlives a killed mountlet keeps the lock until
-/// it is done, and the next mountlet waits for it.
+/// Locks a pod's attachment. A plugin gets the locked file as its stdin, so one that outlives a
+/// killed mountlet keeps the lock until it ends, and the next mountlet waits for it.
 fn lock(pod_dir: &Path) -> Result<File> {
     let file = File::options()
         .read(true)

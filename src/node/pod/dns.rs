@@ -12,7 +12,7 @@ use crate::container::Isolation;
 use crate::manifest::Resource;
 use crate::volume::spec_of;
 
-/// Their names in the pod's folder, and in `/etc`.
+/// The names of the files, in the pod's folder and in `/etc`.
 pub const FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
 const STANDARD_HOSTS: [(&str, &str); 6] = [
@@ -73,7 +73,7 @@ pub fn write_files(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
         .with_context(|| format!("cannot write to {}", folder.display()))
 }
 
-/// The kubelet writes this file anew for each container, and leaves the other two.
+/// Writes `hosts` anew, as the kubelet does for each container. It leaves the other two files.
 pub fn restore_hosts(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
     let (path, text) = (folder.join(FILES[0]), hosts(pod, sandbox));
     if path.metadata().is_ok_and(|it| it.len() == text.len() as u64)
@@ -112,7 +112,8 @@ fn hosts(pod: &Pod, sandbox: &Sandbox) -> String {
     text
 }
 
-/// A resolver on the host's loopback is out of a pod's reach, so systemd's upstream servers stand in.
+/// Returns the host's `resolv.conf`. A resolver on the host's loopback is out of a pod's reach, so
+/// systemd's upstream servers replace it.
 fn host_resolver(own_network: bool) -> String {
     let text = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let mut servers = text

@@ -188,7 +188,8 @@ fn port_number(spec: &api::Container, port: &IntOrString) -> Result<u16> {
     Ok(number.try_into()?)
 }
 
-/// The kubelet checks no certificate in a probe: the question is whether the server answers.
+/// A verifier that accepts every certificate, as the kubelet does: a probe only asks whether the
+/// server answers.
 #[derive(Debug)]
 struct AnyCertificate;
 

@@ -52,8 +52,8 @@ impl Worker {
         let mut sandbox = self.blocking(Self::make_sandbox).await?;
         if sandbox.namespaces.network != Isolation::Host {
             let connected = network.connect(&self.dir(), &self.network_pin(), &pod).await?;
-            (sandbox.ip, sandbox.host_ip) =
-                connected.unwrap_or((Ipv4Addr::LOCALHOST, sandbox.host_ip));
+            sandbox.ip = connected.map_or(Ipv4Addr::LOCALHOST, |(pod, _)| pod);
+            sandbox.host_ip = connected.map_or(sandbox.host_ip, |(_, host)| host);
         }
         dns::write_files(&self.dir(), &pod, &sandbox)?;
         record::write(&file, &sandbox, Keep::Crash)?;

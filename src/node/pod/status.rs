@@ -146,8 +146,8 @@ impl Worker {
         self.context.api.store.update(&self.key, |pod: &mut Pod| {
             let mut status = self.status(pod, &[]);
             status.phase = Some(if failed { "Failed" } else { "Succeeded" }.into());
-            (status.reason, status.message) =
-                failure.map(|each| (each.reason.into(), each.message)).unzip();
+            status.reason = failure.as_ref().map(|failure| failure.reason.into());
+            status.message = failure.map(|failure| failure.message);
             pod.status = Some(status);
         })
     }

@@ -25,10 +25,10 @@ use crate::pending::Awaited;
 use crate::report;
 use crate::volume::spec_of;
 
-/// The runtime may fail to start a container once or twice for a passing cause.
+/// How often the runtime has to fail to start a container before the cause counts as lasting.
 const START_ERRORS_TO_BELIEVE: u32 = 3;
-/// A driver whose pause between restarts has grown to this has crashed nine times in a row, over
-/// 25 s. A run then stops counting on it, unless another pod is still starting.
+/// The pause between restarts at which a run stops counting on a driver, unless another pod is
+/// still starting. By then it has crashed nine times in a row, over 25 s.
 const HOPELESS_PAUSE: Duration = Duration::from_secs(25);
 
 impl Worker {
