@@ -11,7 +11,7 @@ const BLIND_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Driver(OwnedFd);
 
-/// Tells when it is worth trying again.
+/// A driver that could not be reached. It tells when it is worth trying again.
 pub struct Absent(Option<OwnedFd>);
 
 impl Driver {
@@ -29,7 +29,8 @@ impl Driver {
         let _ = socket::send(self.0.as_raw_fd(), &message.encode(), fd);
     }
 
-    /// `None` once the driver has gone. The message is `None` if a later driver knows more words.
+    /// Receives a message and its descriptor, or returns `None` once the driver has gone. The
+    /// message is `None` if it is one that only a later driver knows.
     pub fn receive(&self) -> Option<(Option<Message>, Option<OwnedFd>)> {
         let mut packet = [0; MAX_PACKET];
         let (length, fd) = socket::receive(self.0.as_raw_fd(), &mut packet).ok()?;

@@ -1,4 +1,5 @@
-//! Writes a container's output to numbered files in the working folder. `container::log` reads them.
+//! Writes a container's output to numbered files in the working folder. `container::log` reads
+//! them.
 //!
 //! A record is one line: `NANOSECONDS STREAM END TEXT`. The stream is `o` or `e`. The end is `F` if
 //! the text was followed by a newline, and `P` if its line goes on in a later record.
@@ -22,7 +23,8 @@ impl Log {
         Ok(Self { file: open_segment(0)?, segment: 0, length: 0, is_mid_line: false, keep })
     }
 
-    /// On a full disk the output is lost, which is better than a container that hangs on a write.
+    /// Appends output of one stream, and starts a new segment when one is full. On a full disk the
+    /// output is lost, which is better than a container that hangs on a write.
     pub fn append(&mut self, now: u128, stream: char, output: &[u8]) {
         let mut rest = output;
         if self.length >= SEGMENT_BYTES {

@@ -43,7 +43,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// Is PID 1 of a pod that shares its processes, until somebody connects to the socket on stdin.
+/// Acts as PID 1 of a pod that shares its processes, until somebody connects to the socket on
+/// stdin.
 fn pause() -> io::Result<()> {
     sys::detach();
     sys::reap_children_unseen();

@@ -3,7 +3,8 @@
 //! `monitor SEGMENTS open|closed PID_FILE RUNTIME...` runs in the container's folder, with a
 //! listening socket as stdin. The files `status` and `N.log` hold the facts; the socket is only a
 //! doorbell. A caller gets a byte when the container starts, and end of file when it has ended. A
-//! byte that a caller sends is a signal for the container, except that 0 asks for a ring at all output.
+//! byte that a caller sends is a signal for the container, except that 0 asks for a ring at all
+//! output.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -18,7 +19,7 @@ use std::time::SystemTime;
 use crate::log::Log;
 use crate::sys;
 
-/// Reads that empty a pipe of the largest usual size.
+/// How many reads it takes to empty a pipe of the largest usual size.
 const LAST_READS: usize = 64;
 
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
@@ -149,7 +150,7 @@ impl Monitor {
         signals
     }
 
-    /// Whether there was any.
+    /// Copies some of the container's output to its log. Returns whether there was any.
     fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
         let mut copied = false;

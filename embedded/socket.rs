@@ -85,7 +85,8 @@ pub fn send(socket: RawFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Resu
     checked(unsafe { sendmsg(socket, &header, MSG_NOSIGNAL) } as c_int).map(drop)
 }
 
-/// The length is 0 once the other side has gone.
+/// Receives a packet, and returns its length and descriptor. The length is 0 once the other side
+/// has gone.
 pub fn receive(socket: RawFd, bytes: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
     let mut buffer = Buffer { start: bytes.as_mut_ptr().cast(), length: bytes.len() };
     let mut rights = Rights { length: 0, level: 0, kind: 0, fd: -1 };

@@ -1,7 +1,7 @@
 //! Is PID 1 of a mounter pod: starts the utility when the driver says so, and reports its end.
 //!
-//! `supervise WAIT_SECONDS SECRET_KEY... -- COMMAND...`. It also holds the FUSE descriptors, so that
-//! they outlive the driver, and hands them back to the next one.
+//! `supervise WAIT_SECONDS SECRET_KEY... -- COMMAND...`. It also holds the FUSE descriptors, so
+//! that they outlive the driver, and hands them back to the next one.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -69,7 +69,7 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// Whether there is news of the driver.
+    /// Sleeps until something happens, and returns whether there is news of the driver.
     fn sleep(&mut self) -> io::Result<bool> {
         // Without a driver, nobody else would end the wait of a dead utility's callers.
         let running = self.utility.as_ref().map(|utility| utility.generation);

@@ -106,7 +106,7 @@ pub fn send_signal(pid: u32, signal: u8) {
     kill(pid.cast_signed(), signal.into());
 }
 
-/// A child that has ended, if there is one.
+/// Reaps a child that has ended, if there is one.
 pub fn reap() -> Option<(u32, ExitStatus)> {
     let mut status = 0;
     // SAFETY: the call writes one integer.
@@ -148,8 +148,9 @@ pub fn unblocking_signals(command: &mut Command) -> &mut Command {
     }
 }
 
-/// What a process ignores, its children ignore too: SIGHUP under `nohup`, and one of its own that
-/// glibc's `posix_spawn` leaves behind and its `signal` will not touch.
+/// Resets every signal to its default action in the child. What a process ignores, its children
+/// ignore too: SIGHUP under `nohup`, and one of its own that glibc's `posix_spawn` leaves behind
+/// and its `signal` will not touch.
 pub fn hearing_all_signals(command: &mut Command) -> &mut Command {
     let reset = || {
         for number in 1..=64 as c_long {
@@ -167,7 +168,7 @@ pub fn has_children() -> bool {
     unsafe { waitid(P_ALL, 0, &mut [0; 16], WEXITED | WNOHANG | WNOWAIT) == 0 }
 }
 
-/// Becomes readable when something is renamed into `folder`.
+/// Returns a descriptor that becomes readable when something is renamed into `folder`.
 pub fn watch_arrivals(folder: &str) -> io::Result<OwnedFd> {
     let folder = CString::new(folder)?;
     // SAFETY: the new descriptor has no other owner, and `folder` is a C string.
@@ -178,7 +179,7 @@ pub fn watch_arrivals(folder: &str) -> io::Result<OwnedFd> {
     }
 }
 
-/// Becomes readable when the process has ended.
+/// Returns a pidfd, which becomes readable when the process has ended.
 pub fn open_process(pid: u32) -> io::Result<OwnedFd> {
     // SAFETY: the call takes integers, and the new descriptor has no other owner.
     unsafe {

@@ -15,13 +15,14 @@ const TAIL_BYTES: usize = 2 << 10;
 pub struct Utility {
     pub generation: u32,
     main: u32,
-    /// Of the main process; or, if that succeeded, of the first that failed after it.
+    /// The exit status of the main process or, if that succeeded, of the first that failed after
+    /// it.
     status: Option<ExitStatus>,
     output: Option<PipeReader>,
     tail: Vec<u8>,
     /// A pidfd for each process that has the FUSE descriptor.
     servers: Vec<OwnedFd>,
-    /// The pod's count when this run started.
+    /// The pod's count of OOM kills when this run started.
     memory_kills: u64,
     is_doomed: bool,
     is_terminating: bool,
@@ -59,7 +60,7 @@ impl Utility {
         self.output.iter().map(AsFd::as_fd).chain(self.servers.iter().map(AsFd::as_fd))
     }
 
-    /// Passes some output on to the pod's log. Whether there was any.
+    /// Passes some output on to the pod's log. Returns whether there was any.
     pub fn copy_output(&mut self) -> bool {
         let mut buffer = [0; 64 << 10];
         match self.output.as_mut().map(|pipe| pipe.read(&mut buffer)) {
@@ -115,7 +116,7 @@ impl Utility {
         signal_descendants(sys::SIGTERM);
     }
 
-    /// How it ended, once none of its processes is left.
+    /// Reaps the utility's processes, and returns how it ended once none of them is left.
     pub fn reap(&mut self) -> Option<ExitStatus> {
         let servers = self.servers.iter().map(AsFd::as_fd);
         if sys::ready(servers, Some(std::time::Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
@@ -153,7 +154,7 @@ fn processes() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Leaves out what `kubectl exec` has started.
+/// Sends `signal` to this process's descendants. That leaves out what `kubectl exec` has started.
 fn signal_descendants(signal: u8) {
     let parent_of = |pid: u32| -> Option<u32> {
         let status = fs::read(format!("/proc/{pid}/stat")).ok()?;

@@ -92,7 +92,7 @@ pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One failure does not keep the others from their turn.
+/// Calls `act` on each reference, and reports the errors. One failure does not stop the others.
 fn for_each(references: &[String], act: impl Fn(&str) -> Result<()>) -> ExitCode {
     let mut code = ExitCode::SUCCESS;
     for error in references.iter().filter_map(|reference| act(reference).err()) {

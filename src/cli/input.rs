@@ -28,7 +28,8 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// The objects, if all are valid and can run on `nodes`. Problems and hazards go to stderr.
+    /// Loads the objects, if all are valid and can run on `nodes`. Problems and hazards go to
+    /// stderr.
     pub fn load(self, nodes: Vec<KindNode>, from_config: bool) -> Result<Vec<Object>> {
         let mut manifests =
             manifest::load(&[self.filename, self.paths].concat(), self.namespace.as_deref());
@@ -89,14 +90,14 @@ impl NodeArgs {
     }
 }
 
-/// The name of a run, which becomes part of a folder's.
+/// Checks the name of a run, which becomes part of a folder's name.
 pub fn run_name(name: &str) -> Result<String, &'static str> {
     let is_plain = name.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each));
     let cure = "use 1 to 63 letters, digits, dashes, underscores and dots";
     (is_plain && (1..=63).contains(&name.len())).then(|| name.to_owned()).ok_or(cure)
 }
 
-/// `90s` or `1m30s`. A bare number is seconds.
+/// Parses a duration such as `90s` or `1m30s`. A bare number is seconds.
 pub fn duration(text: &str) -> Result<std::time::Duration, humantime::DurationError> {
     let seconds =
         text.parse().ok().and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());

@@ -27,7 +27,7 @@ pub fn print(write: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>) -
     forgive_closed(write(&mut out).and_then(|()| out.flush())).context("cannot write the result")
 }
 
-/// A reader that has gone, such as `head`, is no error.
+/// Turns a broken pipe into success, since a reader that has gone, such as `head`, is no error.
 pub fn forgive_closed(written: io::Result<()>) -> io::Result<()> {
     match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -22,9 +22,9 @@ use crate::mounter::EventKind;
 
 const PRIORITY_CLASS: &str = "mountlet-mounter";
 const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
-/// The API server refuses a longer note.
+/// The most bytes in an event's note. The API server refuses a longer one.
 const NOTE_BYTES: usize = 1024;
-/// While the API server is away, more than these are only logged.
+/// How many events can wait to be sent. While the API server is away, further ones are only logged.
 const QUEUED_EVENTS: usize = 256;
 
 pub struct Cluster {
@@ -39,7 +39,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Prepares a client. It sends no request yet, so that volumes heal while the API server is away.
+    /// Prepares a client. It sends no request yet, so that volumes heal while the API server is
+    /// away.
     pub async fn connect(node_name: &str) -> Result<Arc<Self>> {
         let client = Client::try_default().await.context(
             "cannot find the Kubernetes API; install the driver with `mountlet driver manifests`",
@@ -102,7 +103,8 @@ impl Cluster {
         }
     }
 
-    /// Returns the node's uid. The driver's token has it, so the driver needs no right to read nodes.
+    /// Returns the node's uid. The driver's token has it, so the driver needs no right to read
+    /// nodes.
     async fn node_uid(&self) -> Result<String> {
         let reviews: Api<SelfSubjectReview> = Api::all(self.client.clone());
         let review =
@@ -240,7 +242,8 @@ async fn send_events(
     }
 }
 
-/// Keeps only the server's message, as kube's own text repeats the whole response.
+/// Converts kube's error, and keeps only the server's message, as kube's own text repeats the whole
+/// response.
 fn plain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow!("{}", status.message),

@@ -21,7 +21,8 @@ use crate::driver::MounterService;
 
 const PORT: u16 = 9808;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// How many connections are kept. Any pod may call here, and must not use up the descriptors that volumes need.
+/// How many connections are kept. Any pod may call here, and must not use up the descriptors that
+/// volumes need.
 const MOST_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 

@@ -1,4 +1,5 @@
-//! The driver on a node of a real cluster: beside a kubelet, and with the Kubernetes API as its backend.
+//! The driver on a node of a real cluster: beside a kubelet, and with the Kubernetes API as its
+//! backend.
 
 mod api;
 #[cfg(test)]
@@ -29,9 +30,9 @@ use crate::state;
 pub struct Config {
     pub node_name: String,
     pub kubelet_dir: PathBuf,
-    /// Of the pod that this process runs in.
+    /// The uid of the pod that this process runs in.
     pub pod_uid: Option<String>,
-    /// For `/metrics`, `/healthz` and `/readyz`.
+    /// The address for `/metrics`, `/healthz` and `/readyz`.
     pub listen: Option<SocketAddr>,
 }
 

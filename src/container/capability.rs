@@ -23,13 +23,14 @@ pub fn is_capability(name: &str) -> bool {
     name.eq_ignore_ascii_case("ALL") || CapabilitySet::from_name(&name.to_uppercase()).is_some()
 }
 
-/// All that this process could hand on.
+/// Returns all capabilities that this process could hand on.
 pub fn all() -> CapabilitySet {
     let named = CapabilitySet::all().iter_names().map(|(_, capability)| capability);
     named.filter(|&each| capability_is_in_bounding_set(each).unwrap_or(false)).collect()
 }
 
-/// `ALL` is applied before single names, and a drop after an add.
+/// Returns the default capabilities, with a container's changes. `ALL` is applied before single
+/// names, and a drop after an add.
 pub fn requested(change: Option<&Capabilities>) -> CapabilitySet {
     let Some(Capabilities { add, drop }) = change else { return DEFAULT };
     let upper = |names: &Option<Vec<String>>| -> Vec<String> {

@@ -27,7 +27,7 @@ pub fn describe(path: &Path, status: &fs::Metadata) -> Option<Value> {
     }))
 }
 
-/// What a privileged container gets: the nodes that the host has now.
+/// Returns the device nodes that the host has now, which a privileged container gets.
 pub fn of_host() -> Vec<Value> {
     let (mut devices, mut folders) = (Vec::new(), vec![Path::new("/dev").to_owned()]);
     while let Some(folder) = folders.pop() {

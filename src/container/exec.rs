@@ -12,7 +12,7 @@ use super::Container;
 use crate::linux::cgroup;
 use crate::log::OrLog;
 
-/// As much as the kubelet keeps of a probe's output.
+/// The most bytes of output that are kept. The kubelet keeps as much of a probe's output.
 const OUTPUT_LIMIT: usize = 10 << 10;
 
 pub struct Executed {
@@ -43,7 +43,7 @@ impl Container {
 }
 
 impl Executed {
-    /// Dropping the future kills the process.
+    /// Runs `command` to its end, and collects its output. Dropping the future kills the process.
     pub async fn of(command: Command) -> Result<Self> {
         let (reader, writer) = std::io::pipe()?;
         let mut child = tokio::process::Command::from(command)

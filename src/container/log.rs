@@ -14,9 +14,9 @@ use crate::linux::socket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retention {
-    /// The newest five files of 10 MiB stay, as under the kubelet.
+    /// Keeps the newest five files of 10 MiB, as the kubelet does.
     Rotate,
-    /// Nothing is dropped until [`Log::consuming`] has read it.
+    /// Keeps all output until [`Log::consuming`] has read it.
     UntilRead,
 }
 
@@ -39,7 +39,7 @@ pub enum Stream {
 pub struct Record {
     pub at: SystemTime,
     pub stream: Stream,
-    /// Ends with a newline, unless its line goes on in a later record.
+    /// The output. It ends with a newline, unless its line goes on in a later record.
     pub text: Vec<u8>,
 }
 

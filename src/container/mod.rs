@@ -40,11 +40,12 @@ use crate::state::create_private_dir;
 
 #[derive(Clone, Debug)]
 pub struct Container {
-    /// Unique on the machine. It also names the cgroup.
+    /// An id that is unique on the machine. It also names the cgroup.
     pub id: String,
-    /// On disk: status, logs and the writable layer.
+    /// The folder on disk, for status, logs and the writable layer.
     pub dir: PathBuf,
-    /// In memory, since the environment may hold secrets: the OCI bundle and the runtime's state.
+    /// The folder for the OCI bundle and the runtime's state. It is in memory, since the
+    /// environment may hold secrets.
     pub bundle: PathBuf,
     pub runtime: Arc<Runtime>,
 }
@@ -172,7 +173,8 @@ impl Container {
         self.record("started", pid.trim())
     }
 
-    /// Calls the monitor. Returns `None` only if it is gone: a lack of descriptors must not pass for that.
+    /// Calls the monitor. Returns `None` only if it is gone: a lack of descriptors must not pass
+    /// for that.
     async fn connect(&self) -> Option<tokio::net::UnixStream> {
         use std::io::ErrorKind::{ConnectionRefused, NotFound};
         loop {
@@ -184,7 +186,7 @@ impl Container {
         }
     }
 
-    /// Has no effect once the container has ended.
+    /// Sends a signal to the container. It has no effect once the container has ended.
     pub async fn signal(&self, signal: i32) {
         if let (Some(mut monitor), Ok(signal)) = (self.connect().await, u8::try_from(signal)) {
             tokio::io::AsyncWriteExt::write_all(&mut monitor, &[signal])

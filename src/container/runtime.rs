@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::linux::{self, cgroup, remove};
 use crate::state::{self, Keep};
 
-/// Fastest first.
+/// The runtimes to look for, fastest first.
 const KNOWN: [&str; 2] = ["crun", "runc"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,7 +114,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Each container has a state folder of its own, so that removing it is all the clean-up.
+    /// Returns the start of a command line for the runtime. Each container has a state folder of
+    /// its own, so that removing it is all the clean-up.
     pub(super) fn command(&self, bundle: &Path) -> Command {
         let mut command = Command::new(&self.program);
         command.arg("--root").arg(bundle.join("state")).env_remove("NOTIFY_SOCKET");

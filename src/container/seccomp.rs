@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
-/// One family of calls a line. A runtime skips the names that its architecture lacks.
+/// The system calls that are always allowed, one family a line. A runtime skips the names that its
+/// architecture lacks.
 const ALWAYS: &str = "
     read readv pread64 preadv preadv2 write writev pwrite64 pwritev pwritev2 lseek _llseek
     open openat openat2 creat close close_range dup dup2 dup3 fcntl fcntl64 flock ioctl
@@ -80,7 +81,8 @@ const WITH_CAPABILITY: [(CapabilitySet, &str); 14] = [
     (CapabilitySet::PERFMON, "perf_event_open"),
 ];
 
-/// Plain Linux, its 32-bit form, both with a 2.6 version number, and the query.
+/// The allowed arguments of `personality`: plain Linux, its 32-bit form, both with a 2.6 version
+/// number, and the query.
 const PERSONALITIES: [u32; 5] = [0, 8, 0x20000, 0x20008, u32::MAX];
 
 const NEW_NAMESPACES: i32 = libc::CLONE_NEWNS

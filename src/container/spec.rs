@@ -37,7 +37,7 @@ pub struct Spec<'a> {
     /// Whether stdin stays open, rather than being `/dev/null`.
     pub stdin: bool,
     pub namespaces: &'a Namespaces,
-    /// In the order of mounting.
+    /// The bind mounts, in the order of mounting.
     pub binds: Vec<Bind>,
     pub devices: Vec<Device>,
     pub pod_security: &'a PodSecurityContext,
@@ -53,7 +53,7 @@ pub struct Namespaces {
     pub network: Isolation,
     pub ipc: Isolation,
     pub pid: Isolation,
-    /// With none, the container has the host's UTS namespace.
+    /// The container's host name. With none, it has the host's UTS namespace.
     pub hostname: Option<String>,
 }
 
@@ -61,7 +61,7 @@ pub struct Namespaces {
 pub enum Isolation {
     Host,
     Own,
-    /// The pod's, which is pinned at this path.
+    /// The pod's namespace, which is pinned at this path.
     Shared(PathBuf),
 }
 
@@ -70,7 +70,8 @@ pub struct Bind {
     pub source: PathBuf,
     pub destination: PathBuf,
     pub read_only: ReadOnly,
-    /// Such as `nosuid`. A runtime drops the source's when it makes a bind read-only.
+    /// Mount flags to keep, such as `nosuid`. A runtime drops the source's when it makes a bind
+    /// read-only.
     pub restrictions: Vec<String>,
     pub propagation: Propagation,
 }
@@ -78,7 +79,7 @@ pub struct Bind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadOnly {
     No,
-    /// Mounts below it stay writable.
+    /// Only the top mount is read-only. Mounts below it stay writable.
     Top,
     Recursive,
 }
@@ -160,7 +161,8 @@ impl Spec<'_> {
         Ok(())
     }
 
-    /// The runtime applies this to all mounts before it binds, so it has to let the widest through.
+    /// Returns the propagation of the container's root. The runtime applies it to all mounts before
+    /// it binds, so it has to let the widest mode through.
     fn root_propagation(&self) -> Option<&'static str> {
         let any = |mode| self.binds.iter().any(|bind| bind.propagation == mode);
         [Propagation::Bidirectional, Propagation::HostToContainer]

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 pub const FILE: &str = "status";
-/// What the runtime said when it failed.
+/// The file that holds what the runtime said when it failed.
 pub const COMPLAINT: &str = "runtime.err";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -20,7 +20,8 @@ pub struct User {
 }
 
 impl User {
-    /// `image_user` is the image's `USER`, and `root` is where the image is mounted.
+    /// Works out the container's user and groups. `image_user` is the image's `USER`, and `root` is
+    /// where the image is mounted.
     pub fn resolve(
         pod: &PodSecurityContext,
         container: &SecurityContext,
@@ -100,7 +101,8 @@ fn rows(file: &str) -> impl Iterator<Item = Row<'_>> {
     })
 }
 
-/// An image may hold anything at these names: a symlink out of it, a device or a pipe.
+/// Reads a regular file of the image, or returns an empty string. An image may hold anything at
+/// these names: a symlink out of it, a device or a pipe.
 fn read_inside(root: &Path, name: &str) -> String {
     let read = || -> std::io::Result<Vec<u8>> {
         let (root, flags) = (mount::open_path(root)?, OFlags::PATH | OFlags::CLOEXEC);

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::log::OrLog;
 
-/// By volume, a token that is cancelled when the call has ended.
+/// The abandoned calls, by volume. Each has a token that is cancelled when the call has ended.
 #[derive(Default)]
 pub struct Abandoned(Mutex<HashMap<String, CancellationToken>>);
 
@@ -37,7 +37,7 @@ struct Running<'a, T: Send + 'static> {
     all: &'a Abandoned,
     volume: String,
     grace: Duration,
-    /// `None` once it has ended.
+    /// The call, or `None` once it has ended.
     call: Option<BoxFuture<'static, T>>,
 }
 

@@ -17,7 +17,8 @@ use super::secrets::redactor;
 use super::wire::Call;
 use crate::linux::socket;
 
-/// Many drivers finish a call that was cancelled, and might do so after the call that undoes it.
+/// How long a call goes on by default once nobody waits for it. Many drivers finish a call that was
+/// cancelled, and might do so after the call that undoes it.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// A driver's socket. Clones share one connection, which carries any number of calls at once.
@@ -35,17 +36,20 @@ struct Shared {
     abandoned: Abandoned,
 }
 
-/// The inode and its time, since the number of a removed socket is given to the next.
+/// What tells one socket file from another: its inode and its time. The time is needed since the
+/// number of a removed socket is given to the next.
 type SocketIdentity = (u64, SystemTime);
 
 impl Client {
-    /// Connects at the first call, and again whenever the driver has been replaced.
+    /// Makes a client, which connects at the first call, and again whenever the driver has been
+    /// replaced.
     pub fn new(socket: PathBuf, trace: Option<Trace>) -> Self {
         let (open, abandoned) = Default::default();
         Self { shared: Arc::new(Shared { socket, trace, open, abandoned }), grace: GRACE }
     }
 
-    /// For a driver that is known to keep the calls for one volume in order.
+    /// Makes the client cancel an abandoned call at once. This is for a driver that is known to
+    /// keep the calls for one volume in order.
     pub fn without_grace(self) -> Self {
         Self { grace: Duration::ZERO, ..self }
     }
@@ -66,7 +70,7 @@ impl Client {
     }
 }
 
-/// CreateVolume knows it only by name.
+/// Returns the volume that a request is about. CreateVolume knows it only by name.
 fn volume_of(request: &impl Call) -> Option<String> {
     let fields = serde_json::to_value(request).ok()?;
     Some(fields["volume_id"].as_str().or(fields["name"].as_str())?.to_owned())
@@ -153,7 +157,8 @@ pub struct CallError {
 }
 
 impl CallError {
-    /// UNAVAILABLE also stands for a connection that failed, and for a reply that made no sense.
+    /// Returns the gRPC status code. UNAVAILABLE also stands for a connection that failed, and for
+    /// a reply that made no sense.
     pub fn code(&self) -> Code {
         self.code
     }

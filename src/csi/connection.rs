@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 
 use super::framing;
 
-/// Closes when its last clone and its last call are gone.
+/// An HTTP/2 connection to a gRPC server. It closes when its last clone and its last call are gone.
 #[derive(Clone)]
 pub struct Connection(SendRequest<Full<Bytes>>);
 
@@ -32,7 +32,8 @@ impl Connection {
         self.0.is_closed()
     }
 
-    /// The server's answer, if one came. `timeout` is told to the server, and not enforced here.
+    /// Sends a request, and returns the server's answer if one came. `timeout` is told to the
+    /// server, and not enforced here.
     pub async fn call<Response: Message + Default>(
         &mut self,
         path: &str,
@@ -63,7 +64,7 @@ impl Connection {
     }
 }
 
-/// Rounds up, so that the server does not give up first.
+/// Formats a `grpc-timeout` value. It rounds up, so that the server does not give up first.
 fn timeout_header(timeout: Duration) -> String {
     const EIGHT_DIGITS: u128 = 99_999_999;
     match timeout.as_nanos().div_ceil(1_000_000) {

@@ -10,7 +10,7 @@ use prost::Message;
 pub const CONTENT_TYPE: &str = "application/grpc";
 const PREFIX: usize = 5;
 const UNCOMPRESSED: u8 = 0;
-/// The default of every gRPC library.
+/// The most bytes in a message. This is the default of every gRPC library.
 const MAX_MESSAGE: usize = 4 << 20;
 
 pub fn encode(message: &impl Message) -> Bytes {

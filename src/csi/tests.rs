@@ -40,7 +40,7 @@ impl Driver {
         Ok(NodeGetInfoResponse { node_id: self.name.into(), ..Default::default() })
     }
 
-    /// The volume's id says what to do.
+    /// Handles a test's publish call. The volume's id says what to do.
     async fn publish(
         self: Arc<Self>,
         request: NodePublishVolumeRequest,
@@ -201,7 +201,7 @@ struct Check {
 
 impl Call for Check {
     const PATH: &str = "/grpc.health.v1.Health/Check";
-    /// On the wire, this is a message with a number in its first field.
+    /// The serving status. On the wire, this is a message with a number in its first field.
     type Response = u32;
 }
 

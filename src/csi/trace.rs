@@ -16,11 +16,11 @@ use super::secrets::redactor;
 use super::wire::{self, Call};
 use crate::report;
 
-/// Clones write to the same file.
+/// An open trace file. Clones write to the same file.
 #[derive(Clone)]
 pub struct Trace {
     path: PathBuf,
-    /// `None` once a write has failed.
+    /// The file, or `None` once a write has failed.
     file: Arc<Mutex<Option<File>>>,
 }
 
@@ -56,7 +56,8 @@ impl Trace {
         Ok(Self { path: path.to_owned(), file: Arc::new(Mutex::new(Some(file))) })
     }
 
-    /// A trace that cannot be written ends with a warning, and fails no call.
+    /// Writes one call to the trace. A trace that cannot be written ends with a warning, and fails
+    /// no call.
     pub(super) fn record<R: Call>(
         &self,
         start: SystemTime,

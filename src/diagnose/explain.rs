@@ -22,7 +22,7 @@ pub struct Explanation {
     #[serde(serialize_with = "as_json")]
     lies_on: PathBuf,
     propagation: String,
-    /// Besides `path` itself.
+    /// Where the mount appears, besides `path` itself.
     appears: Vec<Appearance>,
     #[serde(skip_serializing_if = "Option::is_none")]
     to: Option<Owner>,
@@ -49,8 +49,8 @@ struct Stop {
     fix: String,
 }
 
-/// Makes the mount in the model, which is why it takes the machine. With a `target`, only what
-/// appears there is listed.
+/// Explains where a new mount at `place` would appear. It makes the mount in the model, which is
+/// why it takes the machine. With a `target`, only what appears there is listed.
 pub fn explain(
     mut machine: Machine,
     place: &Place,
@@ -211,7 +211,8 @@ fn cannot_receive(machine: &Machine, id: Id) -> Stop {
     Stop { at: machine.name(id), reason, fix: fix(machine, id, "HostToContainer", "slave") }
 }
 
-/// No call links two mounts afterwards, so each fix ends with making one of them anew.
+/// Returns advice on how to give a mount the propagation `mode`. No call links two mounts
+/// afterwards, so each fix ends with making one of them anew.
 fn fix(machine: &Machine, id: Id, mode: &str, linux_mode: &str) -> String {
     let (namespace, mount) = (machine.model.namespace(id), &machine.model[id]);
     let owner = machine.owner(namespace);

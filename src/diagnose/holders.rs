@@ -16,7 +16,7 @@ use super::text::{as_json, safe};
 use crate::linux::DeviceId;
 use crate::linux::process::{Process, Use};
 
-/// In text, for each holder and kind of hold.
+/// How many paths the text output lists for each holder and kind of hold.
 const MOST_PATHS: usize = 3;
 
 #[derive(Serialize)]
@@ -26,7 +26,7 @@ pub struct Holders {
     path: PathBuf,
     device: String,
     holders: Vec<Holder>,
-    /// Those whose backing file lies on it.
+    /// The loop devices whose backing file lies on the file system.
     loop_devices: Vec<String>,
 }
 
@@ -44,7 +44,8 @@ struct Hold {
     path: PathBuf,
 }
 
-/// Unmounts the file system at `place` in the model, to learn which of its mounts would stay.
+/// Finds who holds the file system at `place`. It unmounts it in the model, to learn which of its
+/// mounts would stay.
 pub fn holders(mut machine: Machine, place: &Place) -> Holders {
     let top = machine.model.lookup(place.namespace, &place.path);
     let unmounted =

@@ -20,12 +20,12 @@ use crate::report;
 /// How long a file system gets to answer.
 pub const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Each mount carries its line of the kernel's table.
+/// The model of a live machine, in which each mount carries its line of the kernel's table.
 pub type Tables = Model<Rc<mountinfo::Mount>>;
 
 pub struct Machine {
     pub model: Tables,
-    /// One for each namespace of the model, ordered by their first process: the host leads.
+    /// The model's namespaces, ordered by their first process, so that the host's comes first.
     pub spaces: Vec<Space>,
     /// Whether some processes could not be looked at, for lack of privilege.
     pub is_partial: bool,
@@ -100,13 +100,14 @@ impl Machine {
         (0..self.spaces.len()).flat_map(|namespace| self.model.subtree(self.model.root(namespace)))
     }
 
-    /// Such as `/data in pod default/web, container app (containerd, pid 7)`.
+    /// Describes a mount, such as `/data in pod default/web, container app (containerd, pid 7)`.
     pub fn name(&self, id: Id) -> String {
         format!("{} in {}", safe(&self.model[id].point), self.owner(self.model.namespace(id)))
     }
 }
 
-/// A process in a `chroot` sees only a part of its namespace, so another is preferred.
+/// Reads the mount table of the process that sees the most. A process in a `chroot` sees only a
+/// part of its namespace, so another is preferred.
 fn widest_table(processes: &[Process]) -> Option<(Process, Vec<mountinfo::Mount>)> {
     let mut witnesses: Vec<_> = processes.iter().map(|&it| (it.root(), it)).collect();
     witnesses.sort_by_key(|(root, it)| (root.as_os_str().len(), *it != Process::own()));
@@ -152,7 +153,8 @@ fn modelled(row: mountinfo::Mount) -> Mount<Rc<mountinfo::Mount>> {
     Mount { root: row.root.clone(), point: row.point.clone(), sharing, fs: Rc::new(row) }
 }
 
-/// The table of a process in a `chroot` lacks the mount that its root lies on.
+/// Returns a placeholder for a root mount. The table of a process in a `chroot` lacks the mount
+/// that its root lies on.
 fn unseen_root() -> mountinfo::Mount {
     mountinfo::Mount {
         id: 0,

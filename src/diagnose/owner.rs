@@ -18,7 +18,7 @@ pub struct Owner {
     pub command: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime: Option<&'static str>,
-    /// With its namespace in front, where that is known.
+    /// The pod's name, with its namespace in front where that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,7 +56,7 @@ impl fmt::Display for Owner {
     }
 }
 
-/// From `mountlet-<pod uid>-<container>-<attempt>`.
+/// Reads the owner from a cgroup named `mountlet-<pod uid>-<container>-<attempt>`.
 fn of_mountlet(group: &str, process: Process) -> Option<Owner> {
     let (uid, rest) = group.strip_prefix("mountlet-")?.split_at_checked(UID_LENGTH)?;
     let (container, _attempt) = rest.strip_prefix('-')?.rsplit_once('-')?;
@@ -64,7 +64,8 @@ fn of_mountlet(group: &str, process: Process) -> Option<Owner> {
     Some(Owner::new("mountlet", Some(pod), Some(container.to_owned())))
 }
 
-/// From `ID`, `crio-ID.scope`, `x.slice:cri-containerd:ID` and the like.
+/// Finds the container id in a cgroup named `ID`, `crio-ID.scope`, `x.slice:cri-containerd:ID` or
+/// the like.
 fn container_id(group: &str) -> Option<&str> {
     let is_id =
         |word: &&str| word.len() == ID_LENGTH && word.bytes().all(|b| b.is_ascii_hexdigit());

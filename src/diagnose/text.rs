@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::Serializer;
 
-/// One line in which no two names look alike: `\n`, `\\`, and `\xff` for a byte that is not text.
+/// Escapes a name to one line, so that no two names look alike: `\n`, `\\`, and `\xff` for a byte
+/// that is not text.
 pub fn safe(name: impl AsRef<OsStr>) -> String {
     let bytes = name.as_ref().as_bytes();
     if bytes.iter().all(|&byte| matches!(byte, b' '..=b'~') && byte != b'\\') {
@@ -28,7 +29,7 @@ pub fn safe(name: impl AsRef<OsStr>) -> String {
     text
 }
 
-/// Control characters, and those that break a line or reverse its direction.
+/// Whether `character` is a control character, or one that breaks a line or reverses its direction.
 fn steers_the_terminal(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -37,7 +38,7 @@ fn escape(bytes: &[u8], text: &mut String) {
     bytes.iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
 }
 
-/// One word of a command that the user may paste into bash.
+/// Quotes a name as one word of a command that the user may paste into bash.
 pub fn quoted(name: impl AsRef<OsStr>) -> String {
     let text = safe(name);
     if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:,@~".contains(&byte)) {
@@ -49,7 +50,8 @@ pub fn quoted(name: impl AsRef<OsStr>) -> String {
     }
 }
 
-/// JSON holds only Unicode, so a name that is not UTF-8 is written as [`safe`] writes it.
+/// Serializes a name as a string. JSON holds only Unicode, so a name that is not UTF-8 is written
+/// as [`safe`] writes it.
 pub fn as_json<S: Serializer>(name: &impl AsRef<OsStr>, serializer: S) -> Result<S::Ok, S::Error> {
     match name.as_ref().to_str() {
         Some(text) => serializer.serialize_str(text),
@@ -57,7 +59,7 @@ pub fn as_json<S: Serializer>(name: &impl AsRef<OsStr>, serializer: S) -> Result
     }
 }
 
-/// `1 mount`, `2 mounts`.
+/// Formats a number with its noun: `1 mount`, `2 mounts`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -13,9 +13,9 @@ use super::text::{as_json, count, safe};
 use crate::linux::DeviceId;
 use crate::linux::mountinfo;
 
-/// Fewer siblings that are alike are easier to read one by one.
+/// How many siblings have to be alike to be folded. Fewer are easier to read one by one.
 const FEWEST_TO_FOLD: usize = 4;
-/// Longer names do not push the columns further right.
+/// The widest that a column gets. Longer names do not push the columns further right.
 const WIDEST_COLUMN: usize = 48;
 
 pub struct Tree {
@@ -117,7 +117,8 @@ impl Tree {
         })
     }
 
-    /// Grey lines lead to what is mounted inside. Arrows show which way events travel.
+    /// Writes the tree for Graphviz. Grey lines lead to what is mounted inside. Arrows show which
+    /// way events travel.
     pub fn write_dot(&self, fold: bool, out: &mut impl Write) -> io::Result<()> {
         let (mut lines, mut groups) = (Vec::new(), BTreeSet::new());
         self.walk(fold, |line, above, _| lines.push((line, above.last().map(|&(id, _)| id))));
@@ -275,7 +276,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
 
-        /// A table that changes while it is read can have any shape.
+        /// Draws random tables. A table that changes while it is read can have any shape.
         #[test]
         fn draws_a_torn_table(rows in prop::collection::vec((0..6, 0..6, "/|(/[ab]){1,2}"), 0..8)) {
             let line = |(id, up, point): &(_, _, _)| {

@@ -25,12 +25,12 @@ pub enum Member {
         offset: u64,
         size: u64,
     },
-    /// `docker save` stores a repeated layer as a link.
+    /// A link to another member. `docker save` stores a repeated layer as one.
     Link(PathBuf),
 }
 
 impl Archive {
-    /// `-` is standard input.
+    /// Opens an archive or a layout folder. `-` is standard input.
     pub fn open(path: &Path, store: &Store) -> Result<Self> {
         if path != "-" && path.is_dir() {
             return Ok(Self::Folder(path.to_owned()));
@@ -55,7 +55,7 @@ impl Archive {
         self.file(name).is_ok()
     }
 
-    /// Only the reader that was opened last may be used.
+    /// Opens the file `name`. Only the reader that was opened last may be used.
     pub fn file(&self, name: &str) -> Result<Take<File>> {
         let mut path = clean(name.as_ref());
         match self {

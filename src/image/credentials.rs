@@ -15,7 +15,7 @@ use super::oci::nullable;
 use super::reference::{DOCKER_HUB, Reference, split_port};
 use crate::report;
 
-/// Has no `Debug`, so that it cannot reach a log.
+/// A way to log in to a registry. It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Credential {
     Anonymous,
@@ -23,7 +23,8 @@ pub enum Credential {
     IdentityToken(String),
 }
 
-/// What to try, in order. Anonymous comes last. May run a credential helper, and so block.
+/// Returns the credentials to try, in order. Anonymous comes last. May run a credential helper, and
+/// so block.
 pub fn candidates(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Credential> {
     let mut found = from_secrets(reference, pull_secrets);
     for credential in user_files().filter_map(|file| from_file(reference, file)) {
@@ -35,7 +36,8 @@ pub fn candidates(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Creden
     found
 }
 
-/// As the kubelet's keyring: all that match, the most specific first.
+/// Returns the pull secrets' credentials that match, the most specific first, as the kubelet's
+/// keyring does.
 fn from_secrets(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Credential> {
     let mut matching = Vec::new();
     for (number, secret) in (1..).zip(pull_secrets) {
@@ -50,7 +52,7 @@ fn from_secrets(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Credenti
     matching.into_iter().map(|(_, credential)| credential).collect()
 }
 
-/// Errors here quote nothing of the secret.
+/// Parses a pull secret into scopes and their credentials. Errors here quote nothing of the secret.
 fn parse_secret(json: &[u8]) -> Result<Vec<(String, Credential)>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
@@ -88,7 +90,7 @@ fn parse_secret(json: &[u8]) -> Result<Vec<(String, Credential)>> {
     entries.into_iter().map(read).collect()
 }
 
-/// A key such as `https://host/v1/team` as `host/team`.
+/// Shortens a key such as `https://host/v1/team` to `host/team`.
 fn scope(key: &str) -> String {
     let key = key.split_once("://").map_or(key, |(_, rest)| rest);
     let (host, path) = key.split_once('/').unwrap_or((key, ""));
@@ -97,7 +99,8 @@ fn scope(key: &str) -> String {
     format!("{}/{path}", if is_hub { DOCKER_HUB } else { host })
 }
 
-/// Each label of the host is a pattern, the port is exact, and the path is a prefix.
+/// Whether a credential's scope covers an image. Each label of the host is a pattern, the port is
+/// exact, and the path is a prefix.
 fn covers(scope: &str, reference: &Reference) -> bool {
     let (registry, path) = scope.split_once('/').unwrap_or((scope, ""));
     let (patterns, port) = split_port(registry);
@@ -108,7 +111,7 @@ fn covers(scope: &str, reference: &Reference) -> bool {
         && patterns.split('.').zip(host.split('.')).all(|(pattern, label)| matches(pattern, label))
 }
 
-/// `*` stands for any text.
+/// Whether `label` matches `pattern`, in which `*` stands for any text.
 fn matches(pattern: &str, label: &str) -> bool {
     let Some((start, pattern)) = pattern.split_once('*') else { return pattern == label };
     let (middle, end) = pattern.rsplit_once('*').unwrap_or(("", pattern));

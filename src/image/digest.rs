@@ -8,7 +8,7 @@ use anyhow::{Error, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-/// Always well-formed, so it is safe in a path or a URL.
+/// A SHA-256 digest. It is always well-formed, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest(String);

@@ -41,7 +41,7 @@ pub enum Kind {
 /// Where a file's stored bytes belong. The rest of it is holes.
 pub struct Layout {
     size: u64,
-    /// Offsets and lengths.
+    /// The offset and length of each stored part.
     extents: Vec<(u64, u64)>,
 }
 
@@ -50,7 +50,7 @@ pub struct Layout {
 struct Records(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Records {
-    /// Each is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
+    /// Parses PAX records. Each is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
     fn parse(mut text: &[u8]) -> Option<Self> {
         let mut records = Vec::new();
         while text.first().is_some_and(|byte| *byte != 0) {
@@ -250,7 +250,8 @@ impl<R: BufRead> Entries<R> {
         Ok(Layout { size: number(size)?, extents })
     }
 
-    /// The map of format 1.0, in whole blocks before the data: a count, then as many pairs.
+    /// Reads the sparse map of format 1.0. It lies in whole blocks before the data: a count, then
+    /// as many pairs.
     fn leading_map(&mut self) -> Result<Vec<u64>> {
         let (mut numbers, mut text) = (Vec::new(), Vec::new());
         while numbers.first().is_none_or(|count| (numbers.len() as u64 - 1) / 2 < *count) {
@@ -298,7 +299,8 @@ fn number(text: &[u8]) -> Result<u64> {
     text.parse().with_context(|| format!("{text:?} is not a number"))
 }
 
-/// Octal, blank for zero, or after a set top bit, big-endian two's complement.
+/// Parses a number in a header. It is octal, blank for zero, or after a set top bit, big-endian
+/// two's complement.
 fn numeric_field(field: &[u8]) -> Result<i64> {
     if let Some((first @ 0x80.., rest)) = field.split_first() {
         let top = i128::from((first << 1).cast_signed() >> 1);
@@ -312,7 +314,7 @@ fn numeric_field(field: &[u8]) -> Result<i64> {
     }
 }
 
-/// Decimal seconds, such as `1700000000.25` or `-1.5`.
+/// Parses a time in decimal seconds, such as `1700000000.25` or `-1.5`.
 fn time(text: &[u8]) -> Option<Timespec> {
     let text = str::from_utf8(text).ok()?;
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));

@@ -19,7 +19,8 @@ use super::{Image, unpack};
 use crate::linux::{fd_path, mount};
 use crate::report;
 
-/// This many folder names of this length fit in a mount's 4096 bytes of options, with room to spare.
+/// The most layers that are stacked rather than flattened. This many folder names of this length
+/// fit in a mount's 4096 bytes of options, with room to spare.
 const STACK_LIMIT: usize = 128;
 const NAME_LENGTH: usize = 24;
 
@@ -40,7 +41,7 @@ struct Missing {
 }
 
 impl Install {
-    /// Waits for others who are unpacking the same layers.
+    /// Starts an install. It waits for others who are unpacking the same layers.
     pub fn begin(store: &Store, configuration: Configuration) -> Result<Self> {
         let Configuration { id, platform, config, diff_ids } = configuration;
         check_platform(&platform)?;
@@ -115,7 +116,8 @@ fn check_platform(platform: &Platform) -> Result<()> {
     Ok(())
 }
 
-/// What a layer unpacks to depends on those below it, so a folder is named after them all.
+/// Returns the names of an image's layer folders. What a layer unpacks to depends on those below
+/// it, so a folder is named after them all.
 fn folder_names(diff_ids: &[Digest], can_stack: bool) -> Vec<String> {
     let mut chain: Vec<Digest> = Vec::new();
     for id in diff_ids {

@@ -16,7 +16,7 @@ use super::store::{Store, Tag};
 const WHOLE_NAME: &str = "io.containerd.image.name";
 const NAME_OR_TAG: &str = "org.opencontainers.image.ref.name";
 
-/// A smaller image is loaded before anyone wonders.
+/// The size above which a load is announced. A smaller image is loaded before anyone wonders.
 const WORTH_A_NOTICE: u64 = 100 << 20;
 
 /// An image as an archive describes it.
@@ -94,7 +94,8 @@ impl Blob {
         Self { file: format!("blobs/sha256/{}", digest.hex()), digest: Some(digest) }
     }
 
-    /// Docker gives only file names, but most of them are digests.
+    /// Describes a blob by its file name. Docker gives only file names, but most of them are
+    /// digests.
     fn named(file: String) -> Self {
         let hex = file.strip_prefix("blobs/sha256/").or(file.strip_suffix(".json"));
         Self { digest: hex.and_then(|hex| format!("sha256:{hex}").parse().ok()), file }
@@ -115,7 +116,8 @@ impl Listed {
     }
 }
 
-/// Docker 25 and later write both tables. OCI's has the digests, but not always the names.
+/// Lists the images in an archive. Docker 25 and later write both tables. OCI's has the digests,
+/// but not always the names.
 fn list(archive: &Archive) -> Result<Vec<Listed>> {
     let oci = archive.has("index.json").then(|| list_oci(archive).context("index.json"));
     let is_named = |images: &[Listed]| images.iter().all(|image| image.name().is_some());

@@ -119,7 +119,8 @@ impl Store {
         pulled.with_context(|| format!("cannot pull {reference}"))
     }
 
-    /// Brings an image up to date with its registry, whatever the store has. Returns its whole name.
+    /// Brings an image up to date with its registry, whatever the store has. Returns its whole
+    /// name.
     pub async fn pull(&self, reference: &str) -> Result<String> {
         let reference: Reference = reference.parse()?;
         let pulled = self.pull_reference(&reference, &[]).await;
@@ -128,7 +129,7 @@ impl Store {
     }
 }
 
-/// Files can be given their owners only by root.
+/// Fails unless this process is root, as only root can give files their owners.
 fn require_root() -> Result<()> {
     if !rustix::process::geteuid().is_root() {
         bail!("unpacking an image needs root, to give its files their owners; run this with sudo");

@@ -35,7 +35,8 @@ pub enum Document {
 }
 
 impl Document {
-    /// Goes by the fields, as media types are optional and often wrong.
+    /// Parses an index or a manifest. It goes by the fields, as media types are optional and often
+    /// wrong.
     pub fn parse(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Fields {
@@ -115,7 +116,7 @@ pub struct Configuration {
 }
 
 impl Configuration {
-    /// `layer_count` is what the manifest lists.
+    /// Parses a configuration blob. `layer_count` is what the manifest lists.
     pub fn parse(json: &[u8], layer_count: usize) -> Result<Self> {
         #[derive(Deserialize)]
         struct Fields {
@@ -161,7 +162,7 @@ impl Configuration {
     }
 }
 
-/// Go writes an empty list or map as `null`.
+/// Deserializes `null` as the default value, since Go writes an empty list or map as `null`.
 pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {

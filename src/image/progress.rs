@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 use super::reference::Reference;
 use crate::{log, report};
 
-/// Shared, so that pulls at the same time do not draw over each other. Silent without a terminal.
+/// All progress bars. They are shared, so that pulls at the same time do not draw over each other.
+/// Without a terminal they are silent.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| {
     let is_drawable =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|it| it != "dumb");

@@ -15,7 +15,8 @@ use super::store::{
 use crate::report;
 use crate::state::record::{self, Unreadable};
 
-/// A process clears away dead pins when it makes its first, and again after this many.
+/// How many pins are made between sweeps. A process clears away dead pins when it makes its first,
+/// and again after this many.
 const PINS_PER_SWEEP: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +27,8 @@ pub struct Pruned {
 }
 
 impl Store {
-    /// Removes what interrupted pulls left, and layers of images that are not named, pinned or held.
+    /// Removes what interrupted pulls left, and layers of images that are not named, pinned or
+    /// held.
     pub fn prune(&self) -> Result<Pruned> {
         let trash = self.new_scratch()?;
         let layers = match self.discard_unused(&trash) {
@@ -83,8 +85,8 @@ impl Store {
         Ok(unused.len())
     }
 
-    /// A pin is a symlink to its holder. A hard link in the holder would go away by itself, but
-    /// cannot be made across mounts, and a node's folder is a mount.
+    /// Pins an image, by a symlink to `holder`. A hard link in the holder would go away by itself,
+    /// but cannot be made across mounts, and a node's folder is a mount.
     pub(super) fn pin(&self, id: &Digest, holder: &Path) -> Result<()> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         if MADE.fetch_add(1, Ordering::Relaxed).is_multiple_of(PINS_PER_SWEEP) {

@@ -20,13 +20,15 @@ use super::scratch::Scratch;
 use super::store::{Store, Tag};
 use super::{Image, progress};
 
-/// For one image. Also the most blobs that lie on disk, waiting to be unpacked.
+/// How many blobs of one image download at once. It is also the most that lie on disk, waiting to
+/// be unpacked.
 const PARALLEL_DOWNLOADS: usize = 3;
-/// A pull that waits for a lock takes up a thread, and the lock's owner must still find one.
+/// The limit on pulls at once. A pull that waits for a lock takes up a thread, and the lock's owner
+/// must still find one.
 static PULLS: Semaphore = Semaphore::const_new(16);
 
 impl Store {
-    /// Asks the registry.
+    /// Pulls an image from its registry.
     pub(super) async fn pull_reference(
         &self,
         reference: &Reference,

@@ -9,7 +9,7 @@ use anyhow::{Context, Error, Result, ensure};
 use super::digest::Digest;
 
 pub const DOCKER_HUB: &str = "docker.io";
-/// Without a port, this is no registry: it marks images that were built on this machine.
+/// The host that marks images that were built on this machine. Without a port, it is no registry.
 pub const LOCAL_ONLY: &str = "localhost";
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -24,7 +24,7 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
-/// The registry, or its token service, said no. Other credentials may get another answer.
+/// A refusal by the registry or its token service. Other credentials may get another answer.
 #[derive(Debug)]
 pub struct Refusal {
     pub status: StatusCode,
@@ -41,7 +41,7 @@ impl std::error::Error for Refusal {}
 
 pub struct Registry {
     transport: Transport,
-    /// Ends in `/v2/`.
+    /// The API's URL, which ends in `/v2/`.
     base: Url,
     repository: String,
     credential: Credential,
@@ -85,7 +85,8 @@ impl Registry {
         }
     }
 
-    /// `version` is a tag or a digest. The caller verifies the content.
+    /// Fetches a manifest or an index. `version` is a tag or a digest. The caller verifies the
+    /// content.
     pub async fn manifest(&self, version: &str) -> Result<Vec<u8>> {
         let mut delays = RETRY;
         loop {
@@ -155,7 +156,8 @@ impl Registry {
         self.transport.client.request(method, format!("{}{}/{path}", self.base, self.repository))
     }
 
-    /// Logs in anew if challenged, as a token can expire in the middle of a pull.
+    /// Sends a request with the login. It logs in anew if challenged, as a token can expire in the
+    /// middle of a pull.
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let copy = request.try_clone().context("a request cannot be repeated")?;
         let mut answer = self.transport.send(self.authorize(copy).await?).await?;
@@ -218,7 +220,8 @@ impl Registry {
     }
 }
 
-/// A host that a request was redirected to has no say in where the credentials go.
+/// Returns the registry's authentication challenge in an answer, if there is one. A host that a
+/// request was redirected to has no say in where the credentials go.
 fn challenge(answer: &Response, base: &Url) -> Option<Challenge> {
     if answer.status() != StatusCode::UNAUTHORIZED || answer.url().origin() != base.origin() {
         return None;

@@ -30,7 +30,7 @@ pub struct Store {
     path: Arc<Path>,
 }
 
-/// For a tag or a record that cannot be read.
+/// What the user can do about a tag or a record that cannot be read.
 pub(super) const CURE: &str = "pull or load the image again";
 
 /// A name, and the image that it stands for.
@@ -38,7 +38,7 @@ pub(super) const CURE: &str = "pull or load the image again";
 pub struct Tag {
     pub name: String,
     pub id: Digest,
-    /// Of the indexes and the manifest that lead to the image, outermost first.
+    /// The digests of the indexes and the manifest that lead to the image, outermost first.
     pub digests: Vec<Digest>,
     /// The bytes in its layers, as they were pulled or loaded.
     pub size: u64,
@@ -220,7 +220,7 @@ impl Store {
             .with_context(|| format!("cannot write {} to disk", path.display()))
     }
 
-    /// Hashed, as a name can be longer than a file's.
+    /// Returns the path of a tag's file. The name is hashed, as it can be longer than a file's.
     fn tag_path(&self, name: &str) -> PathBuf {
         self.folder(TAGS).join(Digest::of(name).hex())
     }

@@ -14,7 +14,8 @@ use super::oci::DOCUMENT_LIMIT;
 use super::reference::{DOCKER_HUB, split_port};
 use crate::backoff::Backoff;
 
-/// For a connection, and for a registry's first answer. One that has answered may take its time.
+/// The time limit for a connection, and for a registry's first answer. One that has answered may
+/// take its time.
 const CONTACT_LIMIT: Duration = Duration::from_millis(2500);
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 /// The pauses before a request is repeated.
@@ -40,7 +41,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    /// Reads certificates, and so blocks.
+    /// Makes the HTTP client for a registry. It reads certificates, and so blocks.
     pub fn new(registry: &str) -> Result<Self> {
         let is_local = is_loopback(split_port(registry).0);
         let (authorities, identity) = certificates(registry)?;
@@ -121,7 +122,8 @@ impl Transport {
         }
     }
 
-    /// Keeps the first cause, and of the URL only the host: a redirect's query may be a secret.
+    /// Rewrites an HTTP error for the user. It keeps the first cause, and of the URL only the host:
+    /// a redirect's query may be a secret.
     pub fn explain(&self, error: reqwest::Error) -> Error {
         let host = error.url().map_or(self.registry.clone(), |url| url.authority().to_owned());
         let error = Error::new(error.without_url());
@@ -167,7 +169,7 @@ fn is_loopback(host: &str) -> bool {
     host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }
 
-/// Plain HTTP goes only to loopback, and only at the word of a registry that is there itself.
+/// Refuses a URL with plain HTTP, unless both it and the registry are on loopback.
 fn check(url: &Url, is_local: bool) -> Result<()> {
     let host = url.host_str().unwrap_or_default();
     ensure!(
@@ -178,7 +180,8 @@ fn check(url: &Url, is_local: bool) -> Result<()> {
     Ok(())
 }
 
-/// As in Docker: `*.crt` are authorities, and `NAME.cert` with `NAME.key` is the client's own.
+/// Reads a registry's certificates. As in Docker: `*.crt` are authorities, and `NAME.cert` with
+/// `NAME.key` is the client's own.
 fn certificates(registry: &str) -> Result<(Vec<Certificate>, Option<Identity>)> {
     let (mut authorities, mut identity) = (Vec::new(), None);
     let folders = CERTIFICATE_FOLDERS.map(|folder| fs::read_dir(Path::new(folder).join(registry)));

@@ -16,12 +16,12 @@ const SYMLINK_LIMIT: usize = 40;
 const PATH_LIMIT: usize = libc::PATH_MAX as usize;
 pub const FOLDER_MODE: Mode = Mode::from_raw_mode(0o755);
 
-/// The top folder. Nothing else may change it while this exists.
+/// An image's tree, held by its top folder. Nothing else may change it while this exists.
 pub struct Tree(OwnedFd);
 
 pub struct Folder {
     pub fd: OwnedFd,
-    /// From the top, without symlinks.
+    /// The path from the top, without symlinks.
     pub path: PathBuf,
 }
 

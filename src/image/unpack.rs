@@ -22,7 +22,8 @@ use crate::linux::{fd_path, remove};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
-/// With these, a layer could redirect or hide what overlayfs shows.
+/// The prefixes of extended attributes that are skipped. With these, a layer could redirect or hide
+/// what overlayfs shows.
 const RESERVED_XATTRS: [&[u8]; 2] = [b"trusted.overlay.", b"user.overlay."];
 
 pub fn apply(tree: &Tree, tar: impl BufRead) -> Result<()> {
@@ -49,7 +50,7 @@ pub fn apply(tree: &Tree, tar: impl BufRead) -> Result<()> {
 struct Unpacker<'a, R> {
     tree: &'a Tree,
     entries: Entries<R>,
-    /// Neighbours in a tar stream mostly share their folder.
+    /// The folder of the last entry. Neighbours in a tar stream mostly share their folder.
     last_parent: Option<(PathBuf, Rc<Folder>)>,
     /// What this layer made, and the folders that hold it. Its whiteouts spare these.
     written: PathSet,
@@ -193,7 +194,8 @@ fn is_folder(folder: &Folder, name: &OsStr) -> bool {
         .is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_dir())
 }
 
-/// The owner goes first, as changing it clears the setuid bit and file capabilities.
+/// Gives a file its entry's attributes. The owner goes first, as changing it clears the setuid bit
+/// and file capabilities.
 fn set_attributes(folder: &Folder, name: &OsStr, entry: &Entry) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(entry.uid), Gid::from_raw(entry.gid));
     rustix::fs::chownat(&folder.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
@@ -221,7 +223,7 @@ fn timestamps(time: Timespec) -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }
 
-/// Keeps only a keyed hash of each path, as a layer can have millions.
+/// A set of paths. It keeps only a keyed hash of each, as a layer can have millions.
 #[derive(Default)]
 struct PathSet {
     key: RandomState,

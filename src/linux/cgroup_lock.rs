@@ -1,7 +1,7 @@
 //! Keeps the kernel's lock on moves between cgroups quick while a container is being started.
 //!
-//! After a quiet spell that lock takes an RCU grace period, a quarter of a container's start. Moving
-//! this process to where it is already spends that time beside the preparations.
+//! After a quiet spell that lock takes an RCU grace period, a quarter of a container's start.
+//! Moving this process to where it is already spends that time beside the preparations.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,12 +13,14 @@ use parking_lot::Mutex;
 use super::cgroup::{TOP, is_unified};
 use crate::log::OrLog;
 
-/// The lock stays quick for one more grace period, which is a few timer ticks.
+/// The pause between moves. The lock stays quick for one more grace period, which is a few timer
+/// ticks.
 const PAUSE: Duration = Duration::from_millis(6);
-/// A start that takes longer is stuck, and gains nothing.
+/// The limit on moves. A start that takes longer is stuck, and gains nothing.
 const MOST_MOVES: usize = 200;
 
-/// The lock is kept quick until the last of these is dropped, and once in any case.
+/// A guard that keeps the lock quick. That goes on until the last guard is dropped, and happens
+/// once in any case.
 pub struct Warmth {
     _owner: Arc<()>,
 }
@@ -49,7 +51,7 @@ fn keep_moving(owners: &Weak<()>) -> Option<()> {
     None
 }
 
-/// The file that lists this process.
+/// Returns the `cgroup.procs` file that lists this process.
 fn own_group(pid: &str) -> Option<PathBuf> {
     let table = fs::read_to_string("/proc/self/cgroup").ok()?;
     let (marker, hierarchy) = if is_unified() { ("::/", "") } else { (":pids:/", "pids") };

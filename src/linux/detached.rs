@@ -15,7 +15,7 @@ use super::DeviceId;
 const BY_DESCRIPTORS: MoveMountFlags =
     MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH.union(MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH);
 
-/// Is unmounted when dropped, unless it has been attached.
+/// A detached mount. It is unmounted when dropped, unless it has been attached.
 pub struct Detached(OwnedFd);
 
 impl Detached {
@@ -64,7 +64,8 @@ impl Detached {
         self.move_to(target, MoveMountFlags::empty())
     }
 
-    /// Goes between the mount `top` and its mount point, to be seen when `top` is unmounted.
+    /// Attaches this between the mount `top` and its mount point, to be seen when `top` is
+    /// unmounted.
     pub fn attach_beneath(&self, top: impl AsFd) -> io::Result<()> {
         self.move_to(top, MoveMountFlags::MOVE_MOUNT_BENEATH)
     }
@@ -87,7 +88,7 @@ pub fn can_attach_beneath() -> bool {
         != Err(Errno::INVAL)
 }
 
-/// From the kernel's cache, as the file system may be dead.
+/// Returns a file's status from the kernel's cache, as the file system may be dead.
 pub fn cached_status(fd: impl AsFd) -> io::Result<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     Ok(rustix::fs::statx(fd, "", flags, StatxFlags::TYPE)?)

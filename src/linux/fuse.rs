@@ -15,7 +15,8 @@ use crate::log::OrLog;
 
 const DEVICE_NUMBER: DeviceId = DeviceId { major: 10, minor: 229 };
 const NOTIFY_RESEND: i32 = 7;
-/// The kernel refuses a buffer that could not take the largest write that the server asked for.
+/// The first size of the buffer for requests. The kernel refuses a buffer that could not take the
+/// largest write that the server asked for.
 const USUAL_BUFFER: usize = (1 << 20) + (8 << 10);
 const LARGEST_BUFFER: usize = 512 << 20;
 
@@ -40,7 +41,7 @@ pub fn is_fuse(fs_type: &str) -> bool {
     matches!(fs_type.split('.').next(), Some("fuse" | "fuseblk"))
 }
 
-/// Whether a descriptor from a pod is what the pod says.
+/// Whether a descriptor from a pod really is the FUSE device.
 pub fn is_device(fd: &OwnedFd) -> bool {
     detached::cached_status(fd).is_ok_and(|status| {
         FileType::from_raw_mode(status.stx_mode.into()) == FileType::CharacterDevice
@@ -107,7 +108,8 @@ impl Request {
             && !matches!(self.opcode, READ | WRITE | FSYNC | FLUSH | READDIR | READDIRPLUS)
     }
 
-    /// On ESTALE the kernel walks the caller's path once more, and finds what is mounted there now.
+    /// Answers the request in place of the server, mostly with ESTALE. On that, the kernel walks
+    /// the caller's path once more, and finds what is mounted there now.
     pub fn refuse(&self, device: &OwnedFd) {
         if let Some(errno) = self.verdict() {
             // This fails if the caller has been killed meanwhile.

@@ -35,7 +35,7 @@ pub fn add_bridge(name: &str, address: Ipv4Addr, netmask: Ipv4Addr) -> Result<()
     set_up(name)
 }
 
-/// The bridge need not exist.
+/// Removes a bridge, which need not exist.
 pub fn remove_bridge(name: &str) -> Result<()> {
     match control(SIOCSIFFLAGS, name, &[]).and_then(|()| control(SIOCBRDELBR, name, &[])) {
         Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),

@@ -87,12 +87,13 @@ pub fn find_program(name: &Path) -> Option<PathBuf> {
     folders.filter_map(|folder| std::path::absolute(folder.join(name)).ok()).find(runs)
 }
 
-/// Differs after each boot.
+/// Returns the kernel's boot id, which differs after each boot.
 pub fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }
 
-/// Makes modes independent of the caller's umask, and allows a descriptor for each of many containers.
+/// Makes modes independent of the caller's umask, and allows a descriptor for each of many
+/// containers.
 pub fn prepare_process() {
     use rustix::process::{Resource, getrlimit, setrlimit, umask};
     umask(rustix::fs::Mode::from_raw_mode(0o022));

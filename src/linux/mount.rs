@@ -123,7 +123,7 @@ pub fn is_mount_point(path: &Path) -> Result<bool> {
     }
 }
 
-/// Opens a name without following it and without opening the file behind it.
+/// The flags that open a name without following it and without opening the file behind it.
 pub const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 pub fn open_path(path: &Path) -> io::Result<OwnedFd> {

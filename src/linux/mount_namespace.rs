@@ -22,14 +22,14 @@ pub struct MountNamespace {
 }
 
 impl MountNamespace {
-    /// Of `self`, or of a process by its id.
+    /// Opens the mount namespace of `self`, or of a process by its id.
     pub fn of(process: &str) -> Result<Self> {
         let path = format!("/proc/{process}/ns/mnt");
         let file = File::open(&path).with_context(|| format!("cannot open {path}"))?;
         Ok(Self { id: file.metadata()?.ino(), file })
     }
 
-    /// Each that a process is in, this process's first.
+    /// Returns each namespace that a process is in, this process's first.
     pub fn all() -> impl Iterator<Item = Self> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
@@ -115,7 +115,7 @@ impl Inside {
         Ok(rustix::mount::mount_change(format!("fd/{}", top.as_raw_fd()), flags)?)
     }
 
-    /// As [`mount::detach`].
+    /// Detaches the mount `top`, as [`mount::detach`] does.
     pub fn detach(self, top: &OwnedFd) -> Result<()> {
         self.set_propagation(top, mount::RPRIVATE)?;
         Ok(rustix::mount::unmount(format!("fd/{}", top.as_raw_fd()), UnmountFlags::DETACH)?)

@@ -87,7 +87,8 @@ fn number<T: FromStr>(field: &[u8]) -> Option<T> {
     str::from_utf8(field).ok()?.parse().ok()
 }
 
-/// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.
+/// Decodes a field of the table. The kernel writes a space, tab, newline or backslash as a
+/// backslash and three octal digits.
 fn unescape(mut field: &[u8]) -> OsString {
     if !field.contains(&b'\\') {
         return OsString::from_vec(field.to_vec());

@@ -14,7 +14,8 @@ pub enum Namespace {
     Mount,
     Network,
     Ipc,
-    /// Is entered by the children of the thread, and can be pinned once it has one.
+    /// A PID namespace. It is entered by the children of the thread, and can be pinned once it has
+    /// one.
     Pid,
 }
 

@@ -45,7 +45,8 @@ impl Listener {
 pub struct Socket(AsyncFd<OwnedFd>);
 
 impl Socket {
-    /// Fails rather than wait for a peer that does not read.
+    /// Sends a packet, with `fd` if there is one. It fails rather than wait for a peer that does
+    /// not read.
     pub fn send(&self, packet: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
@@ -56,7 +57,8 @@ impl Socket {
         Ok(())
     }
 
-    /// The length is 0 once the peer has gone.
+    /// Receives a packet, and returns its length and descriptor. The length is 0 once the peer has
+    /// gone.
     pub async fn receive(&self, packet: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
         let receive = |socket: &OwnedFd| {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

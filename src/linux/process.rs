@@ -19,7 +19,7 @@ pub struct Process(pub i32);
 /// A file that a process keeps in use.
 #[derive(PartialEq)]
 pub struct Use {
-    /// Such as "has open".
+    /// How it uses the file, such as "has open".
     pub how: &'static str,
     pub path: PathBuf,
 }
@@ -29,7 +29,7 @@ impl Process {
         Self(rustix::process::getpid().as_raw_nonzero().get())
     }
 
-    /// Lowest id first.
+    /// Returns all processes, lowest id first.
     pub fn all() -> Vec<Self> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

@@ -40,7 +40,8 @@ struct Level {
     names: Vec<CString>,
 }
 
-/// Holds one descriptor and no stack frame for each level, as a pod can nest folders without end.
+/// Removes `name` in `folder`, and all below it. It holds one descriptor and no stack frame for
+/// each level, as a pod can nest folders without end.
 fn remove_below(mut folder: OwnedFd, name: CString) -> io::Result<()> {
     let mut levels = vec![Level { identity: identity(&folder)?, names: vec![name] }];
     while let Some(level) = levels.last_mut() {
@@ -86,8 +87,8 @@ fn remove_or_open(folder: BorrowedFd<'_>, name: &CStr) -> io::Result<Option<Owne
     }
 }
 
-/// Removes a mount point from a namespace that has no mounts. The kernel then drops the mounts on it
-/// everywhere, and unlike an unmount, that spreads to no peer.
+/// Removes a mount point from a namespace that has no mounts. The kernel then drops the mounts on
+/// it everywhere, and unlike an unmount, that spreads to no peer.
 fn remove_from_outside(folder: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
     let bare = Detached::bind(folder)?;
     let remove = || {

@@ -2,7 +2,7 @@
 
 use tokio::signal::unix::{SignalKind, signal};
 
-/// In the order of their numbers on the common architectures.
+/// The signals' names, in the order of their numbers on the common architectures.
 const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD \
     CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
 
@@ -42,7 +42,7 @@ pub fn is_dropped(pid: i32, signal: i32) -> bool {
         && !waits_for_signals
 }
 
-/// SIGINT, SIGTERM and SIGHUP.
+/// A listener for SIGINT, SIGTERM and SIGHUP.
 pub struct Interrupts([(u8, tokio::signal::unix::Signal); 3]);
 
 impl Interrupts {
@@ -52,7 +52,7 @@ impl Interrupts {
         Ok(Self([listen(libc::SIGINT)?, listen(libc::SIGTERM)?, listen(libc::SIGHUP)?]))
     }
 
-    /// The next signal's number.
+    /// Waits for the next signal, and returns its number.
     pub async fn next(&mut self) -> u8 {
         let waits = self.0.iter_mut().map(|(number, stream)| {
             Box::pin(async {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::fd_path;
 
-/// Blocks while the listener's backlog is full.
+/// Connects to the socket at `path`. Blocks while the listener's backlog is full.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     if fits(path) {
         return UnixStream::connect(path);
@@ -22,7 +22,7 @@ pub fn connect(path: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(fd_path(&socket))
 }
 
-/// Fails with `WouldBlock` while the listener's backlog is full.
+/// Connects to the socket at `path`. Fails with `WouldBlock` while the listener's backlog is full.
 pub async fn connect_async(path: &Path) -> io::Result<tokio::net::UnixStream> {
     if fits(path) {
         return tokio::net::UnixStream::connect(path).await;
@@ -31,7 +31,7 @@ pub async fn connect_async(path: &Path) -> io::Result<tokio::net::UnixStream> {
     tokio::net::UnixStream::connect(fd_path(&socket)).await
 }
 
-/// Fails with `AddrInUse` if `path` exists.
+/// Listens on a new socket at `path`. Fails with `AddrInUse` if `path` exists.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     if fits(path) {
         return UnixListener::bind(path);

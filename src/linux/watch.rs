@@ -32,7 +32,8 @@ impl PathWatch {
 }
 
 impl Drop for PathWatch {
-    /// The close waits some milliseconds for the kernel, which nobody else should have to.
+    /// Closes the watch on another thread. The close waits some milliseconds for the kernel, which
+    /// nobody else should have to.
     fn drop(&mut self) {
         let watcher = self.0.take().map(AsyncFd::into_inner);
         tokio::task::spawn_blocking(move || drop(watcher));

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::LocalObjectReference;
 use super::Object;
 use super::text::{Node, Value};
 
-/// By namespace and name.
+/// The ServiceAccounts, by namespace and name.
 #[derive(Default)]
 pub struct Accounts(HashMap<(String, String), Account>);
 
@@ -17,7 +17,7 @@ struct Account {
 }
 
 impl Accounts {
-    /// `namespace` is kubectl's `-n`.
+    /// Notes a ServiceAccount's settings. `namespace` is kubectl's `-n`.
     pub fn read(&mut self, account: &Node, namespace: Option<&str>) {
         let Some(metadata) = account.get("metadata") else { return };
         let value = |key| account.get(key).map(|node| &node.value);
@@ -38,7 +38,8 @@ impl Accounts {
         self.0.insert((namespace.to_owned(), name.to_owned()), account);
     }
 
-    /// As the API server's admission does, where a pod has no setting of its own.
+    /// Gives a pod its account's settings where it has none of its own, as the API server's
+    /// admission does.
     pub fn apply_to(&self, object: &mut Object) {
         let namespace = object.key().namespace;
         let account = object.pod_spec().and_then(|(spec, _)| {

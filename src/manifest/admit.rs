@@ -11,7 +11,7 @@ use super::text::Node;
 use super::{Kind, Object, defaults, text_of, validate};
 
 pub struct Admission<'a> {
-    /// kubectl's `-n`.
+    /// The namespace from kubectl's `-n`.
     pub namespace: Option<&'a str>,
     pub dropped: &'a mut Dropped,
     /// The root of the object. All faults go there.
@@ -91,7 +91,8 @@ impl Admission<'_> {
     }
 }
 
-/// Adds five characters that cannot spell a word, and stays within the 63 of a label.
+/// Makes a name from a `generateName` prefix. It adds five characters that cannot spell a word, and
+/// stays within the 63 of a label.
 pub fn generate_name(prefix: &str) -> String {
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
     let random = uuid::Uuid::new_v4().into_bytes();

@@ -96,7 +96,7 @@ impl<'a> Decoder<'a> {
         entries.into_iter().flatten().map(|(key, node)| (key.as_str(), node))
     }
 
-    /// In its canonical spelling, as the API server stores it.
+    /// Reads a quantity, and returns it in its canonical spelling, as the API server stores it.
     fn quantity(&self) -> String {
         let parsed = match self.value {
             Value::String(string) => Quantity::parse(string.trim()),
@@ -120,7 +120,8 @@ impl<'a> Decoder<'a> {
         "1970-01-01T00:00:00Z"
     }
 
-    /// Go lets line breaks and stray trailing bits pass, and k8s-openapi does not.
+    /// Reads base64, and encodes it anew. Go lets line breaks and stray trailing bits pass, and
+    /// k8s-openapi does not.
     fn base64(&self) -> String {
         const LENIENT: GeneralPurpose = GeneralPurpose::new(
             &base64::alphabet::STANDARD,
@@ -158,7 +159,8 @@ impl<'de> IntoDeserializer<'de> for Decoder<'_> {
 impl<'de> de::Deserializer<'de> for Decoder<'_> {
     type Error = Error;
 
-    /// Of the API's types, only `IntOrString` leaves the choice to the input.
+    /// Decodes a string or an integer. Of the API's types, only `IntOrString` leaves the choice to
+    /// the input.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.value {
             Value::String(string) => visitor.visit_str(string),
@@ -185,7 +187,7 @@ impl<'de> de::Deserializer<'de> for Decoder<'_> {
         visitor.visit_str(self.string())
     }
 
-    /// Of the API's types, only `ByteString` asks for a borrowed string.
+    /// Decodes base64 text. Of the API's types, only `ByteString` asks for a borrowed string.
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_str(&self.base64())
     }

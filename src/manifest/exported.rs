@@ -53,8 +53,8 @@ impl Dropped {
         (!names.is_empty()).then(|| format!("dropped what a cluster had set: {names}"))
     }
 
-    /// The part that goes before decoding, since a newer cluster's status has unknown fields.
-    /// Says whether the object came out of a cluster.
+    /// Removes the status and the metadata that a cluster set. This goes before decoding, since a
+    /// newer cluster's status has unknown fields. Returns whether the object came out of a cluster.
     pub fn strip_tree(&mut self, tree: &mut Node, kind: &str) -> bool {
         let has_status =
             !matches!(kind, "ConfigMap" | "Secret" | "Endpoints" | "CSIDriver" | "StorageClass");
@@ -72,7 +72,8 @@ impl Dropped {
         is_exported
     }
 
-    /// The part that needs types. It comes after validation, so that faults keep their indexes.
+    /// Removes the additions that only the decoded object shows. This comes after validation, so
+    /// that faults keep their indexes.
     pub fn strip_object(&mut self, object: &mut Object) {
         let metadata = object.metadata_mut();
         self.note("finalizers", metadata.finalizers.take().is_some());
@@ -98,7 +99,7 @@ impl Dropped {
         }
     }
 
-    /// What a cluster adds, but would refuse on a new object.
+    /// Removes what a cluster adds, but would refuse on a new object.
     pub fn strip_refused(&mut self, object: &mut Object) {
         match object {
             Object::Pod(pod) => {

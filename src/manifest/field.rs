@@ -20,7 +20,7 @@ impl Faults {
         Field { faults: self, path: String::new(), api_path: None }
     }
 
-    /// In the order of the file.
+    /// Returns the faults as problems, in the order of the file.
     pub fn into_problems(self, source: &Source, object: Option<&str>) -> Vec<Problem> {
         let place = |problem| source.place(Problem { object: object.map(Into::into), ..problem });
         let mut problems: Vec<_> = self.problems.into_inner().into_iter().map(place).collect();
@@ -40,7 +40,8 @@ impl Faults {
 pub struct Field<'a> {
     faults: &'a Faults,
     path: String,
-    /// The API server leaves out an index here and there, and has its own names for some fields.
+    /// The path that the API server names, where that differs. It leaves out an index here and
+    /// there, and has its own names for some fields.
     api_path: Option<String>,
 }
 

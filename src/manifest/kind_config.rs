@@ -16,9 +16,9 @@ pub(super) const API_VERSION: &str = "kind.x-k8s.io/v1alpha4";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KindCluster {
-    /// At least one, in the order of the file.
+    /// The nodes, in the order of the file. There is at least one.
     pub nodes: Vec<KindNode>,
-    /// Names the keys that need a real cluster.
+    /// A notice that names the keys that need a real cluster.
     pub notice: Option<String>,
 }
 
@@ -26,16 +26,16 @@ pub struct KindCluster {
 pub struct KindNode {
     pub name: String,
     pub worker: bool,
-    /// Only those in the file.
+    /// The node's labels, only those in the file.
     pub labels: BTreeMap<String, String>,
     pub extra_mounts: Vec<ExtraMount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExtraMount {
-    /// Absolute.
+    /// The absolute path on the host.
     pub host_path: PathBuf,
-    /// Absolute, with no `.` or `..`.
+    /// The absolute path on the node, with no `.` or `..`.
     pub container_path: PathBuf,
     pub read_only: bool,
     pub selinux_relabel: bool,
@@ -74,7 +74,8 @@ fn decode(tree: &Node, at: &Field) -> Option<KindCluster> {
     Some(decoded.inspect_err(|error| at.refuse(error.to_string())).ok()?.into_cluster(at))
 }
 
-/// kind takes `ingress-ready: true` as a label, where Kubernetes wants quotes.
+/// Turns the nodes' label values into strings. kind takes `ingress-ready: true` as a label, where
+/// Kubernetes wants quotes.
 fn quote_labels(tree: &mut Node) {
     let nodes = tree.entries_mut().and_then(|entries| entries.get_mut("nodes"));
     let Some(Node { value: Value::List(nodes), .. }) = nodes else { return };

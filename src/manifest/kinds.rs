@@ -32,7 +32,7 @@ const OTHER_KINDS: &[(&str, &[&str])] = &[
     ),
 ];
 
-/// What kubectl takes on its command line, but not in a manifest.
+/// The short names of kinds, which kubectl takes on its command line, but not in a manifest.
 const SHORT_NAMES: &[(&str, &str)] = &[
     ("cm", "ConfigMap"),
     ("deploy", "Deployment"),

@@ -161,7 +161,8 @@ impl Loader<'_> {
         self.manifests.notices.push(notice);
     }
 
-    /// `implied` is the apiVersion and kind that a list such as `PodList` gives to its items.
+    /// Loads one document. `implied` is the apiVersion and kind that a list such as `PodList` gives
+    /// to its items.
     fn document(&mut self, source: Source, implied: Option<(&str, &str)>) {
         let tree = source.tree.clone();
         let api_version = tree.string("apiVersion").or(implied.map(|(version, _)| version));
@@ -241,7 +242,8 @@ impl Loader<'_> {
         }
     }
 
-    /// A second object of one name is applied over the first, as `kubectl apply` would do it.
+    /// Adds an object. A second object of one name is applied over the first, as `kubectl apply`
+    /// would do it.
     fn add(&mut self, new: Document) {
         let Manifests { documents, problems, notices, .. } = &mut self.manifests;
         let key = new.object.key();
@@ -288,7 +290,8 @@ impl Loader<'_> {
     }
 }
 
-/// A chart's `Chart.yaml` has an apiVersion, and its `values.yaml` may have a kind.
+/// Whether a document has at least two of `apiVersion`, `kind` and `metadata`. One is not enough: a
+/// chart's `Chart.yaml` has an apiVersion, and its `values.yaml` may have a kind.
 fn looks_like_object(tree: &Node) -> bool {
     ["apiVersion", "kind", "metadata"].iter().filter(|key| tree.get(key).is_some()).count() >= 2
 }

@@ -24,7 +24,7 @@ pub trait Resource: k8s_openapi::Metadata<Ty = ObjectMeta> + Clone + Into<Object
         self.metadata().name.as_deref().unwrap_or_default()
     }
 
-    /// Empty for a kind that has no namespaces.
+    /// Returns the namespace, which is empty for a kind that has no namespaces.
     fn namespace(&self) -> &str {
         self.metadata().namespace.as_deref().unwrap_or_default()
     }
@@ -46,7 +46,7 @@ macro_rules! kinds {
         }
 
         impl Kind {
-            /// Each kind comes after the kinds that it refers to.
+            /// All kinds. Each comes after the kinds that it refers to.
             pub const ALL: &[Kind] = &[$(Kind::$kind),*];
 
             pub fn name(self) -> &'static str {
@@ -62,7 +62,7 @@ macro_rules! kinds {
             }
         }
 
-        /// Cheap to clone.
+        /// An object of any kind that mountlet acts on. It is cheap to clone.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(untagged)]
         pub enum Object {
@@ -195,7 +195,7 @@ impl<'de> Deserialize<'de> for Object {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub kind: Kind,
-    /// Empty for a kind that has no namespaces.
+    /// The namespace, which is empty for a kind that has no namespaces.
     pub namespace: String,
     pub name: String,
 }
@@ -207,7 +207,7 @@ impl Key {
     }
 }
 
-/// As kubectl writes it: `pod/web`.
+/// Formats the key as kubectl does: `pod/web`.
 impl fmt::Display for Key {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.kind.name().to_lowercase(), self.name)

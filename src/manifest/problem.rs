@@ -12,7 +12,7 @@ use super::text::Node;
 pub struct Problem {
     pub file: String,
     pub line: Option<usize>,
-    /// Such as `pod/web`.
+    /// The object, such as `pod/web`.
     pub object: Option<String>,
     /// The path of the field, as the file has it.
     pub field: Option<String>,
@@ -34,7 +34,8 @@ impl Problem {
     }
 }
 
-/// One line: `pod.yaml:9: pod/web: spec.hostNetwrk: unknown field; did you mean hostNetwork?`
+/// Formats the problem as one line:
+/// `pod.yaml:9: pod/web: spec.hostNetwrk: unknown field; did you mean hostNetwork?`
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = self.file.clone();
@@ -57,7 +58,7 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
-/// Names come from the manifest, and must not steer the terminal.
+/// Escapes control characters. Names come from the manifest, and must not steer the terminal.
 pub(super) fn printable(text: &str) -> String {
     let mut printable = String::with_capacity(text.len());
     for character in text.chars() {
@@ -91,7 +92,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// The tree may hold secrets.
+/// Shows only the place, as the tree may hold secrets.
 impl fmt::Debug for Source {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, formatter)

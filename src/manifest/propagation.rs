@@ -20,7 +20,7 @@ pub enum Propagation {
 impl Propagation {
     const ALL: [Self; 3] = [Self::None, Self::HostToContainer, Self::Bidirectional];
 
-    /// For a mount that `load` has validated.
+    /// Returns the mode of a mount that `load` has validated.
     pub fn of(mount: &VolumeMount) -> Self {
         mount.mount_propagation.as_deref().and_then(|name| name.parse().ok()).unwrap_or_default()
     }

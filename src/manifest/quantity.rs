@@ -7,11 +7,12 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::apimachinery::pkg::api::resource;
 
 const UNIT: i128 = 1_000_000_000;
-/// From 10⁻⁹, in steps of 10³.
+/// The decimal suffixes, from 10⁻⁹ in steps of 10³.
 const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
-/// Exact to nine decimal places. Quantities compare by amount, however they were written.
+/// An amount, exact to nine decimal places. Quantities compare by amount, however they were
+/// written.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quantity {
     nanos: i128,
@@ -46,17 +47,17 @@ impl Quantity {
         Ok(Self { nanos: if text.starts_with('-') { -nanos } else { nanos }, notation })
     }
 
-    /// For a quantity that `load` has validated. Any other counts as zero.
+    /// Converts a quantity that `load` has validated. Any other counts as zero.
     pub fn of(quantity: &resource::Quantity) -> Self {
         Self::parse(&quantity.0).unwrap_or_default()
     }
 
-    /// Rounds away from zero, and saturates.
+    /// Returns the amount in whole units. It rounds away from zero, and saturates.
     pub fn value(self) -> i64 {
         self.count(UNIT)
     }
 
-    /// In thousandths. Rounds away from zero, and saturates.
+    /// Returns the amount in thousandths. It rounds away from zero, and saturates.
     pub fn milli_value(self) -> i64 {
         self.count(UNIT / 1000)
     }
@@ -99,7 +100,7 @@ fn round_up(digits: &str, factor: u128, exponent: i64) -> i128 {
     i128::try_from(whole.saturating_mul(power).saturating_add(carry)).unwrap_or(i128::MAX)
 }
 
-/// The canonical spelling: no fraction, and the largest suffix that loses nothing.
+/// Writes the canonical spelling: no fraction, and the largest suffix that loses nothing.
 impl fmt::Display for Quantity {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = |mut number: i128, base: i128, suffixes: &[&str]| {

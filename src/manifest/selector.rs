@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::items;
 
-/// An empty selector matches everything.
+/// Whether `labels` satisfy a selector. An empty selector matches everything.
 pub fn matches(selector: &LabelSelector, labels: &BTreeMap<String, String>) -> bool {
     selector.match_labels.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
         && items(&selector.match_expressions).iter().all(|rule| {
@@ -15,7 +15,8 @@ pub fn matches(selector: &LabelSelector, labels: &BTreeMap<String, String>) -> b
         })
 }
 
-/// One matching term is enough. An empty term matches nothing.
+/// Whether a node satisfies a node selector. One matching term is enough. An empty term matches
+/// nothing.
 pub fn matches_node(
     selector: &NodeSelector,
     node_name: &str,

@@ -12,7 +12,7 @@ pub enum SidecarKind {
     LivenessProbe,
 }
 
-/// The last part of an image's name, without its [`PREFIXES`].
+/// The controller sidecars, by the last part of an image's name without its [`PREFIXES`].
 const CONTROLLERS: [(&str, SidecarKind); 8] = [
     ("provisioner", SidecarKind::Provisioner),
     ("attacher", SidecarKind::Attacher),
@@ -24,7 +24,8 @@ const CONTROLLERS: [(&str, SidecarKind); 8] = [
     ("snapshot-metadata", SidecarKind::OtherController),
 ];
 const PREFIXES: [&str; 3] = ["ose-", "csi-", "external-"];
-/// A word in the last part of an image's name. Vendors put more on both sides of it.
+/// The node sidecars, by a word in the last part of an image's name. Vendors put more on both sides
+/// of it.
 const NODE_HELPERS: [(&str, SidecarKind); 2] =
     [("registrar", SidecarKind::Registrar), ("livenessprobe", SidecarKind::LivenessProbe)];
 

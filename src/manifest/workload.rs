@@ -9,7 +9,7 @@ pub struct Workload<'a> {
     pub spec: &'a PodSpec,
     /// The path of `spec` in the object.
     pub(super) field: &'static str,
-    /// Such as `cronjob/backup`.
+    /// The object's name in messages, such as `cronjob/backup`.
     pub(super) label: String,
     pub(super) source: &'a Source,
 }

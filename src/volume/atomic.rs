@@ -20,7 +20,7 @@ use crate::state;
 
 const DATA: &str = "..data";
 
-/// By relative path.
+/// The files of a folder, by relative path.
 pub type Payload = BTreeMap<PathBuf, File>;
 
 #[derive(Clone, Debug)]

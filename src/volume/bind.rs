@@ -33,7 +33,8 @@ impl Planned {
         Self { bind, origin: None }
     }
 
-    /// `sub_path` has been expanded. `index` is the mount's place among the container's.
+    /// Plans the bind for a volume mount. `sub_path` has been expanded. `index` is the mount's
+    /// place among the container's.
     pub fn of_volume(
         files: &NodeFiles,
         volume: &Volume,

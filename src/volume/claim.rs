@@ -24,7 +24,7 @@ pub fn bound_volume(pod: &Volumes, volume: &api::Volume) -> Result<Arc<Persisten
     store.require("", bound.unwrap_or_default())
 }
 
-/// The claim is bound by now.
+/// Sets up the volume behind a claim, which is bound by now.
 pub async fn set_up(pod: &Volumes, volume: &api::Volume, attempt: csi::Attempt) -> Result<Volume> {
     let (persistent, name) =
         (bound_volume(pod, volume)?, claim_name(&pod.pod, volume).unwrap_or_default());

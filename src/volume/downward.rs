@@ -39,7 +39,8 @@ pub fn service_account(spec: &PodSpec) -> &str {
     names.map(String::as_str).find(|name| !name.is_empty()).unwrap_or("default")
 }
 
-/// `own_container` stands in when the selector names none.
+/// Returns the value of a `resourceFieldRef`. `own_container` stands in when the selector names
+/// none.
 pub fn resource(
     spec: &PodSpec,
     own_container: &str,
@@ -89,7 +90,7 @@ fn format_map(map: &BTreeMap<String, String>) -> String {
     lines.join("\n")
 }
 
-/// As Go's `%q`.
+/// Quotes `text` as Go's `%q` does.
 fn go_quote(text: &str) -> String {
     let mut quoted = String::from('"');
     for character in text.chars() {

@@ -30,7 +30,7 @@ pub fn mount_memory(folder: &std::path::Path, bytes: Option<i64>) -> Result<()> 
     mount::new("tmpfs", folder, MountFlags::empty(), options.as_bytes())
 }
 
-/// What the whole pod may use, if each of its containers has a limit.
+/// Returns the memory that the whole pod may use, if each of its containers has a limit.
 fn memory_limit(pod: &Volumes) -> Option<i64> {
     let (mut together, mut alone) = (0i64, 0);
     for container in containers(pod.spec()) {

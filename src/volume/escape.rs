@@ -46,7 +46,8 @@ struct Entry {
 
 type FileId = (u32, u32, u64);
 
-/// Keeps other escapes back until [`Expected::happened`], so that each can tell which mount is its own.
+/// Escapes that are about to happen. This keeps other escapes back until [`Expected::happened`], so
+/// that each can tell which mount is its own.
 pub struct Expected {
     ledger: Ledger,
     owner: String,
@@ -133,7 +134,8 @@ impl Ledger {
         Ok(state::record::read_or_set_aside(&self.file, consequence)?.unwrap_or_default())
     }
 
-    /// The ledger lies beside lasting state, so a loss of power must not leave it unreadable.
+    /// Writes the ledger. It lies beside lasting state, so a loss of power must not leave it
+    /// unreadable.
     fn write(&self, entries: &[Entry]) -> Result<()> {
         state::write_json(&self.file, &entries, Keep::Reboot)
     }
@@ -165,7 +167,8 @@ impl Expected {
 }
 
 impl Entry {
-    /// Ids are reused, so what the mount shows has to match too.
+    /// Whether the escaped mount is the topmost at its target. Ids are reused, so what the mount
+    /// shows has to match too.
     fn is_on_top(&self) -> bool {
         self.id.is_some()
             && mount::id_at(&self.target) == self.id
@@ -174,7 +177,7 @@ impl Entry {
     }
 }
 
-/// From the kernel's cache, as the file system may be dead.
+/// Returns a file's device and inode from the kernel's cache, as the file system may be dead.
 fn file_id(path: &Path) -> Option<FileId> {
     let status = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
     Some((status.stx_dev_major, status.stx_dev_minor, status.stx_ino))

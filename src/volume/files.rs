@@ -24,13 +24,13 @@ pub struct NodeFiles {
 }
 
 impl NodeFiles {
-    /// The host's tree, but for the kubelet's folder.
+    /// Makes a node's tree that is the host's, but for the kubelet's folder.
     pub fn of_host(folder: PathBuf, claims: PathBuf) -> Self {
         let var_lib = fs::canonicalize("/var/lib").unwrap_or_else(|_| "/var/lib".into());
         Self { folder, hidden: Some(var_lib.join("kubelet")), claims }
     }
 
-    /// A tree of its own.
+    /// Makes a tree that is the node's own.
     pub fn private(folder: PathBuf, claims: PathBuf) -> Self {
         Self { folder, hidden: None, claims }
     }

@@ -13,7 +13,8 @@ use crate::linux::{mount, remove};
 use crate::manifest::Resource;
 use crate::pending::Awaited;
 
-/// The second is kind's, so that its StorageClasses work as they are.
+/// The names of the built-in provisioner. The second is kind's, so that its StorageClasses work as
+/// they are.
 pub const PROVISIONERS: [&str; 2] = ["mountlet.dev/local", "rancher.io/local-path"];
 
 pub fn set_up(pod: &Volumes, persistent: &PersistentVolume, read_only: bool) -> Result<Volume> {
@@ -73,7 +74,8 @@ pub fn provision(claims_dir: &Path, name: &str) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Goes by the volume's name and not by its path, so it deletes only what [`provision`] made.
+/// Deletes a volume's folder. It goes by the volume's name and not by its path, so it deletes only
+/// what [`provision`] made.
 pub fn delete(claims_dir: &Path, name: &str) -> Result<()> {
     remove::tree(&claims_dir.join(name))
 }

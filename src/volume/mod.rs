@@ -47,14 +47,14 @@ pub struct VolumeContext {
     pub mount_pods: Box<dyn utility::MountPods>,
     /// What records have to survive.
     pub keep: Keep,
-    /// Changes whenever the node has lost its mounts, as in a reboot.
+    /// An id that changes whenever the node has lost its mounts, as in a reboot.
     pub boot: String,
 }
 
 /// A volume that is ready for containers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
-    /// As the node sees it. For a raw block volume, the device.
+    /// The volume's path, as the node sees it. For a raw block volume, it is the device.
     pub path: PathBuf,
     /// Whether it is read-only whatever a container asks for.
     pub read_only: bool,
@@ -66,11 +66,11 @@ pub struct Volume {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Content {
-    /// A pod may write to it.
+    /// Files that a pod may write to.
     Ordinary,
     /// A mount by a utility, which can vanish when its daemon dies.
     Share,
-    /// mountlet writes it, from objects.
+    /// Files that mountlet writes, from objects.
     Projected,
     Image,
 }
@@ -128,7 +128,8 @@ impl Volumes {
         .await
     }
 
-    /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the kubelet.
+    /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the
+    /// kubelet.
     pub async fn image(&self, reference: &str, policy: Option<&str>) -> Result<Image> {
         let login = |name: &str| {
             let secret = self.node.store.get::<Secret>(self.pod.namespace(), name)?;
@@ -195,7 +196,7 @@ impl Volumes {
         self.blocking(|pod| remove::tree(&pod.node.files.locate(&pod.pod_dir()))).await
     }
 
-    /// The kubelet sets up only the volumes that some container names.
+    /// Returns the volumes that some container names. The kubelet sets up only those.
     pub fn used(&self) -> impl Iterator<Item = &api::Volume> {
         let is_used = |volume: &&api::Volume| {
             containers(self.spec()).any(|container| {
@@ -232,13 +233,13 @@ impl Volumes {
     }
 }
 
-/// A pod that passed validation has a spec.
+/// Returns a pod's spec. A pod that passed validation has one.
 pub fn spec_of(pod: &Pod) -> &PodSpec {
     static EMPTY: std::sync::LazyLock<PodSpec> = std::sync::LazyLock::new(PodSpec::default);
     pod.spec.as_ref().unwrap_or(&EMPTY)
 }
 
-/// Init containers, then the others.
+/// Returns the init containers, then the others.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &api::Container> {
     spec.init_containers.iter().flatten().chain(&spec.containers)
 }

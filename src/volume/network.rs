@@ -186,7 +186,8 @@ fn nfs(source: NFSVolumeSource) -> (Server, String, Option<bool>) {
     (Server::Nfs(source.server), source.path, source.read_only)
 }
 
-/// Holds an empty file for each mount pod that has served this pod, named by its uid.
+/// Returns the folder that holds an empty file for each mount pod that has served this pod, named
+/// by its uid.
 fn served_by(pod: &Volumes) -> PathBuf {
     pod.pod_dir().join("plugins/mount-pods")
 }
@@ -198,7 +199,8 @@ impl Volumes {
     }
 }
 
-/// An unmount by the utility lets it flush. If that cannot be had, the mount is detached.
+/// Unmounts the pod's nfs and glusterfs volumes. An unmount by the utility lets it flush. If that
+/// cannot be had, the mount is detached.
 pub async fn unmount_all(pod: &Volumes) -> Result<()> {
     let node = &*pod.node;
     for plugin in PLUGINS {

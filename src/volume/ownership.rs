@@ -25,7 +25,7 @@ impl FsGroup {
         Some(Self { gid, only_on_root_mismatch: policy == Some("OnRootMismatch") })
     }
 
-    /// The policy has no effect on volumes that are made for the pod.
+    /// Drops `fsGroupChangePolicy`, which has no effect on volumes that are made for the pod.
     pub fn always(self) -> Self {
         Self { only_on_root_mismatch: false, ..self }
     }

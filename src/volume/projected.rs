@@ -1,4 +1,5 @@
-//! configMap, secret, downwardAPI and projected volumes. The first three are projections with one source.
+//! configMap, secret, downwardAPI and projected volumes. The first three are projections with one
+//! source.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
@@ -15,7 +16,8 @@ use crate::manifest::Resource;
 use crate::pending::Awaited;
 use crate::pending::is_missing;
 
-/// Kubernetes puts this in every namespace. Without an API server it has no use.
+/// The ConfigMap with the cluster's CA, which is always optional here. Kubernetes puts it in every
+/// namespace. Without an API server it has no use.
 const CLUSTER_CERTIFICATE: &str = "kube-root-ca.crt";
 
 pub struct Projection {

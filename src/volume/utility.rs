@@ -47,7 +47,7 @@ fn registration_file(plugin: &str) -> PathBuf {
 }
 
 impl Utility {
-    /// Reads the registration anew each time.
+    /// Finds where a plugin's utility runs. It reads the registration anew each time.
     pub fn find(pod: &Volumes, plugin: &str) -> Result<Self> {
         let node = &*pod.node;
         let file = node.files.locate(&registration_file(plugin));

@@ -8,7 +8,7 @@ use crate::manifest::Kind;
 
 pub type Row = Vec<(&'static str, String)>;
 
-/// All but the name.
+/// Returns an object's row, with every column but the name.
 pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
     let (spec, status) = (&object["spec"], &object["status"]);
     let count = |value: &Value| value.as_i64().unwrap_or(0).to_string();
@@ -136,7 +136,7 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
     row
 }
 
-/// A last column, which is left out when no row has one.
+/// The heading of a last column, which is left out when no row has a message.
 pub const MESSAGE: &str = "MESSAGE";
 
 pub const LABELS: &str = "LABELS";
@@ -150,7 +150,7 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// The one word that kubectl would show.
+/// Returns a pod's status, as the one word that kubectl would show.
 pub fn pod_status(pod: &Value) -> String {
     let status = &pod["status"];
     let reason_of = |container: &Value| {

@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Those that have the labels, if any are given.
+    /// Returns the namespace's pods, or with a selector only those that it matches.
     pub fn pods(&self, client: &Client, selector: Option<&str>) -> Result<Vec<Arc<Pod>>> {
         let selection = Selection {
             kinds: vec![Kind::Pod],

@@ -61,7 +61,7 @@ impl Page {
         }
     }
 
-    /// Leaves out a field that has no value.
+    /// Writes a label and its value, unless the value is empty.
     fn field(&mut self, depth: usize, label: &str, value: impl AsRef<str>) {
         for (index, line) in value.as_ref().lines().enumerate() {
             let label = if index == 0 { format!("{label}:") } else { String::new() };

@@ -14,7 +14,7 @@ pub fn are_named_in(words: &[String]) -> bool {
     matches!(words, [word] if ["ev", "event", "events"].contains(&word.as_str()))
 }
 
-/// Oldest first, of one namespace or of all.
+/// Returns the events of one namespace or of all, oldest first.
 pub fn items(client: &Client, namespace: Option<&str>) -> Result<Vec<Item>> {
     let mut events: Vec<(Key, Event)> = client.call(&Request::Events)?;
     events.retain(|(key, _)| namespace.is_none_or(|wanted| wanted == namespace_of(key)));
@@ -22,7 +22,8 @@ pub fn items(client: &Client, namespace: Option<&str>) -> Result<Vec<Item>> {
     Ok(events.iter().map(|(key, event)| item(key, event, namespace.is_none())).collect())
 }
 
-/// As in Kubernetes, events of an object that has no namespace are in the default one.
+/// Returns the namespace of an object's events. As in Kubernetes, that is the default one for an
+/// object that has no namespace.
 fn namespace_of(key: &Key) -> &str {
     if key.kind.is_namespaced() { &key.namespace } else { "default" }
 }

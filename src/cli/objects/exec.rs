@@ -35,7 +35,8 @@ pub struct Args {
     command: Vec<String>,
 }
 
-/// Becomes the runtime, so it returns only with an error.
+/// Runs the command in the container. This process becomes the runtime, so it returns only with an
+/// error.
 pub fn run(client: &Client, args: Args) -> Result<()> {
     let terminal = args.tty && args.stdin && std::io::stdin().is_terminal();
     if args.tty && !terminal {

@@ -80,7 +80,7 @@ impl Format {
 
 /// An object, a node or an event, ready to be printed.
 pub struct Item {
-    /// With its type.
+    /// The name, with its type in front.
     pub name: String,
     pub json: Value,
     pub row: Row,
@@ -164,7 +164,8 @@ fn watch(
     Ok(())
 }
 
-/// With `singly`, each item is a document of its own, and not part of a List.
+/// Prints the items in the format that was asked for. With `singly`, each item is a document of its
+/// own, and not part of a List.
 fn print(args: &Args, items: &[Item], singly: bool, headers: bool) -> Result<()> {
     let each = items.iter().map(|item| item.json.clone());
     let documents: Vec<Value> = if singly {

@@ -78,7 +78,7 @@ impl JsonPath {
     }
 }
 
-/// A string without its quotes, nothing for null, and JSON for the rest.
+/// Formats a value: a string without its quotes, nothing for null, and JSON for the rest.
 pub fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
@@ -137,7 +137,7 @@ impl Template {
     }
 }
 
-/// A string in single or double quotes.
+/// Parses a string in single or double quotes.
 fn literal(quoted: &str) -> Option<String> {
     let single = quoted.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
     let double = single.map(|text| format!("\"{}\"", text.replace('"', "\\\"")));

@@ -19,7 +19,7 @@ Examples:
   mountlet logs web -f
   mountlet logs ds/driver -c plugin --previous
   mountlet logs -l app=web --all-containers --prefix";
-/// As in kubectl.
+/// How many lines of each log are shown by default with a selector, as in kubectl.
 const TAIL_WITH_SELECTOR: i64 = 10;
 const BATCH_BYTES: usize = 64 << 10;
 
@@ -71,7 +71,7 @@ pub struct Args {
 }
 
 struct Source {
-    /// Such as `pod/web/main`.
+    /// The container's full name, such as `pod/web/main`.
     name: String,
     location: Location,
 }
@@ -92,7 +92,7 @@ pub fn run(client: &Client, mut args: Args) -> Result<()> {
     output::forgive_closed(result).context("cannot copy the log")
 }
 
-/// Among several containers, one that has no log is only warned of.
+/// Finds the logs to read. Among several containers, one that has no log only causes a warning.
 fn sources(client: &Client, args: &Args) -> Result<Vec<Source>> {
     let pods = match &args.pod {
         Some(name) => vec![args.target.pod(client, name)?],
@@ -154,7 +154,8 @@ fn copy(source: &Source, args: &Args) -> io::Result<()> {
     }
 }
 
-/// Writes whole records at a time, so that those of several logs do not mix.
+/// A printer of one log. It writes whole records at a time, so that those of several logs do not
+/// mix.
 struct Printer {
     prefix: String,
     timestamps: bool,

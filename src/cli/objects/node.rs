@@ -99,7 +99,7 @@ fn in_node(container_path: PathBuf) -> Result<PathBuf> {
     Ok(path::clean(container_path))
 }
 
-/// If the words of a `get` ask for nodes: their names, or none for all.
+/// Returns the node names in the words of a `get`, if they ask for nodes. An empty list means all.
 pub fn named_in(words: &[String]) -> Option<Vec<&str>> {
     let mut parts = words.iter().flat_map(|word| word.split('/'));
     let is_type = |word: &&str| ["no", "node", "nodes"].contains(word);

@@ -48,14 +48,14 @@ pub struct Args {
 
 pub struct Selection {
     pub kinds: Vec<Kind>,
-    /// If there are any, no other object is selected.
+    /// The objects that were asked for by name. If there are any, no other object is selected.
     pub named: Vec<Key>,
     pub namespace: Option<String>,
     pub labels: Option<LabelSelector>,
 }
 
 impl Args {
-    /// `None` for all.
+    /// Returns the namespace to look in, or `None` for all.
     pub fn namespace(&self) -> Option<&str> {
         (!self.all_namespaces).then(|| self.namespace.as_deref().unwrap_or("default"))
     }
@@ -142,7 +142,7 @@ pub fn not_found(key: &Key) -> String {
     format!("{key} not found{place}")
 }
 
-/// `TYPE/NAME`, or the bare name of a pod.
+/// Parses `TYPE/NAME`, or the bare name of a pod.
 pub fn key_of(word: &str, namespace: &str) -> Result<Key> {
     let (kind, name) = word.split_once('/').unwrap_or(("pod", word));
     Ok(Key::new(kind_named(kind)?, namespace, name))
@@ -163,7 +163,7 @@ fn kind_named(word: &str) -> Result<Kind> {
     })
 }
 
-/// As kubectl writes it: `deployment.apps/web`.
+/// Returns an object's type and name as kubectl writes them: `deployment.apps/web`.
 pub fn qualified(key: &Key) -> String {
     let group = key
         .kind

@@ -127,7 +127,7 @@ pub fn run(client: &Client, args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Returns those that are still there at the deadline.
+/// Waits until `objects` are gone, and returns those that are still there at the deadline.
 pub fn until_gone(
     client: &Client,
     selection: &Selection,
@@ -160,7 +160,7 @@ fn watch(
     Ok(left)
 }
 
-/// Names each object, and what it waits for.
+/// Returns the message for a timeout, which names each object and what it waits for.
 pub fn timed_out(client: &Client, keys: &[Key]) -> String {
     let with_cause = |key: &Key| {
         let details: Details = client.call(&Request::Describe(key.clone())).unwrap_or_default();

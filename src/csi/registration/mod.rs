@@ -79,7 +79,7 @@ fn check(info: &PluginInfo) -> Result<()> {
     Ok(())
 }
 
-/// The name becomes part of paths.
+/// Whether `name` is a valid driver name. It is checked because it becomes part of paths.
 fn is_driver_name(name: &str) -> bool {
     let is_label = |label: &str| {
         !label.is_empty()

@@ -24,14 +24,16 @@ const CHANGES: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MOVE_SELF)
     .union(WatchFlags::ONLYDIR);
 
-/// A socket that is replaced is `Gone`, and then `Appeared`.
+/// A change to the sockets below the folder. A socket that is replaced is `Gone`, and then
+/// `Appeared`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     Appeared(PathBuf),
     Gone(PathBuf),
 }
 
-/// Passes over symlinks, and names that start with a dot. Dropping it can take milliseconds.
+/// A watch on the sockets below a folder. It passes over symlinks, and names that start with a dot.
+/// Dropping it can take milliseconds.
 pub struct Watcher {
     dir: PathBuf,
     inotify: AsyncFd<OwnedFd>,
@@ -41,12 +43,13 @@ pub struct Watcher {
 
 struct Socket {
     identity: (u64, u64),
-    /// Keeps the inode's number from being given to the socket's successor.
+    /// A handle on the socket's inode, which keeps its number from being given to a successor.
     _inode: File,
 }
 
 impl Watcher {
-    /// Sockets that are already there are the first events. Needs a running tokio runtime.
+    /// Starts to watch `dir`. Sockets that are already there are the first events. Needs a running
+    /// tokio runtime.
     pub fn new(dir: &Path) -> Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
             .context("cannot use inotify; is fs.inotify.max_user_instances too low?")?;
@@ -60,7 +63,8 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Fails if the folder itself is removed. Cancelling it loses no event.
+    /// Waits for the next event. Fails if the folder itself is removed. Cancelling it loses no
+    /// event.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
             if let Some(event) = self.pending.pop_front() {
@@ -104,7 +108,8 @@ impl Watcher {
         Ok(sockets)
     }
 
-    /// In this order, so that a new name is in the list, in an event, or in both.
+    /// Watches a folder, and then lists it. In this order, a new name is in the list, in an event,
+    /// or in both.
     fn watch_and_list(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
         inotify::add_watch(self.inotify.get_ref(), folder, CHANGES)?;
         let mut paths = Vec::new();

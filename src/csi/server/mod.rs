@@ -88,7 +88,7 @@ impl<S: Send + Sync + 'static> Server<S> {
         }
     }
 
-    /// A connection that fails is the caller's to report.
+    /// Serves one connection. A connection that fails is the caller's to report.
     async fn converse(self: Arc<Self>, stream: UnixStream) -> hyper::Result<()> {
         let (reader, writer) = stream.into_split();
         let stream = tokio::io::join(authority::rewrite(reader), writer);
@@ -136,7 +136,7 @@ pub struct Registrar {
     pub driver: String,
     /// The driver's CSI socket, as the kubelet sees it.
     pub endpoint: String,
-    /// Hears the verdict, again after each restart of the kubelet.
+    /// A callback that gets the kubelet's verdict, again after each restart of the kubelet.
     pub on_verdict: Box<dyn Fn(Result<(), String>) + Send + Sync>,
 }
 

@@ -3,7 +3,7 @@
 use super::Map;
 
 messages! {
-    /// Has either `block` or `mount`.
+    /// How a volume is to be used. It has either `block` or `mount`.
     VolumeCapability {
         #[prost(message, optional, tag = 1)] block: Option<BlockVolume>,
         #[prost(message, optional, tag = 2)] mount: Option<MountVolume>,

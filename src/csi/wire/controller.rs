@@ -34,7 +34,7 @@ messages! {
         #[prost(int64, tag = 2)] limit_bytes: i64,
     }
 
-    /// Has either `snapshot` or `volume`.
+    /// What a new volume is filled from. It has either `snapshot` or `volume`.
     VolumeContentSource {
         #[prost(message, optional, tag = 1)] snapshot: Option<SnapshotSource>,
         #[prost(message, optional, tag = 2)] volume: Option<VolumeSource>,

@@ -24,7 +24,7 @@ messages! {
         #[prost(message, repeated, tag = 1)] capabilities: Vec<PluginCapabilityEntry>,
     }
 
-    /// Has no `service` if it is about volume expansion.
+    /// One capability of a plugin. It has no `service` if it is about volume expansion.
     PluginCapabilityEntry {
         #[prost(message, optional, tag = 1)] service: Option<PluginService>,
     }
@@ -35,7 +35,7 @@ messages! {
 
     ProbeRequest {}
 
-    /// A driver that does not say is ready.
+    /// Whether the driver is ready. One that does not say is ready.
     ProbeResponse {
         #[prost(message, optional, tag = 1)] ready: Option<bool>,
     }

@@ -65,7 +65,7 @@ pub const TOKENS_KEY: &str = "csi.storage.k8s.io/serviceAccount.tokens";
 
 /// A request, tied to its method and to its response.
 pub trait Call: prost::Message + Default + Serialize + 'static {
-    /// Such as `/csi.v1.Node/NodePublishVolume`.
+    /// The method's path, such as `/csi.v1.Node/NodePublishVolume`.
     const PATH: &str;
     type Response: prost::Message + Default + Serialize + 'static;
 }

@@ -12,8 +12,8 @@ service! {
 messages! {
     InfoRequest {}
 
-    /// `endpoint` is the driver's socket as the kubelet sees it. If it is empty, the registration
-    /// socket serves CSI too.
+    /// A plugin's description of itself. `endpoint` is the driver's socket as the kubelet sees it.
+    /// If it is empty, the registration socket serves CSI too.
     PluginInfo {
         #[prost(string, tag = 1)] r#type: String,
         #[prost(string, tag = 2)] name: String,

@@ -17,10 +17,12 @@ use crate::linux::probe::Probe;
 const REMOTE: [&str; 10] =
     ["fuse", "fuseblk", "virtiofs", "nfs", "nfs4", "cifs", "smb3", "ceph", "9p", "lustre"];
 const PROBES_AT_ONCE: usize = 200;
-/// Two layers are normal: an automount, or a volume over a runtime's default.
+/// The depth from which a stack of mounts is reported. Two layers are normal: an automount, or a
+/// volume over a runtime's default.
 const SUSPECT_DEPTH: usize = 3;
 const MOST_STACKS: usize = 10;
-/// A stack doubles, so half of the limit is one step from it.
+/// How full a mount table has to be to count as crowded. A stack doubles, so half of the limit is
+/// one step from it.
 const CROWDED_PERCENT: usize = 50;
 
 /// Asks each remote file system once, in whichever namespace shows it.
@@ -45,7 +47,8 @@ pub fn unresponsive(machine: &Machine) -> Result<Vec<Check>> {
     Ok(checks)
 }
 
-/// `statfs` is never answered from a cache. The result is an errno, or 0.
+/// Starts a `statfs` on a mount, as that call is never answered from a cache. The result is an
+/// errno, or 0.
 fn ask(machine: &Machine, id: Id) -> Result<Probe<i32>> {
     let path = machine.reach(machine.model.namespace(id), &machine.model[id].point);
     Probe::start(|| rustix::fs::statfs(path).err().map_or(0, Errno::raw_os_error))
@@ -141,7 +144,7 @@ fn stacked(machine: &Machine, copies: &[&Stack]) -> Check {
     ))
 }
 
-/// From a path through the kubelet's `pods/UID`.
+/// Returns the pod's uid from a path through the kubelet's `pods/UID`.
 fn pod_uid(path: &Path) -> Option<&std::ffi::OsStr> {
     path.iter().skip_while(|&name| name != "pods").nth(1)
 }

@@ -55,8 +55,8 @@ pub fn of_path(machine: &Machine, path: &Path, fix: bool) -> Result<Check> {
     Ok(check(Status::Fixed, message).with_fix(lasting))
 }
 
-/// A folder becomes a mount of its own, so that the rest of its file system stays as it is. The
-/// bind is recursive, or it would hide what is mounted there.
+/// Makes the mount at `path` shared. A folder becomes a mount of its own, so that the rest of its
+/// file system stays as it is. The bind is recursive, or it would hide what is mounted there.
 fn share(path: &Path, is_point: bool) -> Result<()> {
     let change = || {
         if !is_point {
@@ -125,7 +125,8 @@ pub fn of_daemons(machine: &Machine, paths: &[PathBuf]) -> Vec<Check> {
     checks
 }
 
-/// One inside a container, such as a kind node, is meant to be apart.
+/// Whether a process is one of the host's [`DAEMONS`]. One inside a container, such as a kind node,
+/// is meant to be apart.
 fn is_daemon_of_host(process: Process) -> bool {
     DAEMONS.contains(&process.command().as_str())
         && process.namespace("pid").ok() == Process(1).namespace("pid").ok()

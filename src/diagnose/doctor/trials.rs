@@ -19,10 +19,11 @@ use crate::linux::namespace::Namespace;
 use crate::linux::probe::Probe;
 use crate::linux::{cgroup, mount};
 
-/// Long enough for a runtime on a machine that is very busy.
+/// How long the trials may take together. It is long enough for a runtime on a machine that is very
+/// busy.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
-/// Gets an empty tmpfs to work in.
+/// A trial of one thing that the machine should do. It gets an empty tmpfs to work in.
 type Trial = fn(&Path) -> Result<Vec<Check>>;
 
 pub fn all() -> Result<Vec<Check>> {
@@ -138,7 +139,7 @@ fn fuse(scratch: &Path) -> Result<Vec<Check>> {
     }])
 }
 
-/// One that works is enough, as mountlet then chooses it.
+/// Tries each installed runtime. One that works is enough, as mountlet then chooses it.
 fn runtimes(scratch: &Path) -> Result<Vec<Check>> {
     let (installed, shim) = (Runtime::installed()?, embedded::install(scratch)?);
     let trials = installed.iter().map(|it| (it, it.trial(&shim, &scratch.join("bundle"))));

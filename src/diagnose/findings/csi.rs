@@ -9,7 +9,7 @@ use crate::manifest::SidecarKind;
 const KUBELET: &str = "/var/lib/kubelet";
 const REGISTRY: &str = "plugins_registry";
 const ANNOUNCED: &str = "kubelet-registration-path";
-/// How drivers are told where to listen.
+/// The flags that tell drivers where to listen.
 const ENDPOINT_FLAGS: [&str; 5] =
     ["endpoint", "csi-endpoint", "csi-address", "csi-socket-path", "csi-socket"];
 /// Parts of the image names of the helpers that stand beside a driver.
@@ -60,7 +60,8 @@ fn registrar<'a>(pod: &'a Pod) -> Option<(&'a Container<'a>, Setting)> {
     pod.containers.iter().find_map(|it| Some((it, flag(it, ANNOUNCED)?)))
 }
 
-/// The kubelet, the registrar and the driver must all mean one file on the node.
+/// Looks for a mismatch in the socket's paths. The kubelet, the registrar and the driver must all
+/// mean one file on the node.
 fn socket(
     pod: &Pod,
     registrar: &Container,
@@ -143,7 +144,8 @@ fn registry(pod: &Pod, registrar: &Container) -> Option<Finding> {
     Some(Finding::new(Code::CsiSocketMismatch, pod, &setting.field, what_happens, fix))
 }
 
-/// The kubelet names each target by its path on the node, so the driver needs it at that path.
+/// Checks that a driver's mounts can reach the kubelet's `pods` folder. The kubelet names each
+/// target by its path on the node, so the driver needs it at that path.
 fn mounts(pod: &Pod, drivers: &[&Container]) -> Option<Finding> {
     let pods = kubelet_folder(pod).join("pods");
     let sends = |(mount, folder): (&Mount, PathBuf)| {
@@ -252,7 +254,8 @@ impl Setting {
         Self { path: path.into(), field }
     }
 
-    /// False if it depends on a ConfigMap, a shell or the like.
+    /// Whether the manifest alone gives the path. It does not if the path depends on a ConfigMap, a
+    /// shell or the like.
     fn is_known(&self) -> bool {
         !self.path.to_string_lossy().contains('$')
     }

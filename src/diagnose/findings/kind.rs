@@ -61,7 +61,8 @@ fn carries(extra: &ExtraMount, wanted: Propagation) -> bool {
     wanted == Propagation::None || [wanted, Propagation::Bidirectional].contains(&extra.propagation)
 }
 
-/// By name, selector and the control plane's taint. Affinity is taken to allow every node.
+/// Whether a pod may run on `node`, by name, selector and the control plane's taint. Affinity is
+/// taken to allow every node.
 fn may_run(pod: &PodSpec, node: &KindNode, cluster: &KindCluster) -> bool {
     if let Some(name) = pod.node_name.as_ref().filter(|name| !name.is_empty()) {
         return *name == node.name;

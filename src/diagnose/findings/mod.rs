@@ -15,7 +15,7 @@ use crate::manifest::kind_config::KindCluster;
 use crate::manifest::{Manifests, Problem};
 use crate::report;
 
-/// Holds the codes to leave out, with commas between them.
+/// The annotation that holds the codes to leave out, with commas between them.
 const IGNORE_ANNOTATION: &str = "mountlet.dev/ignore";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ enum Code {
 }
 
 impl Code {
-    /// These names are stable, and listed in `docs/propagation.md`.
+    /// Returns the code's name. These names are stable, and listed in `docs/propagation.md`.
     fn name(self) -> &'static str {
         match self {
             Self::NestedMount => "nested-mount",
@@ -54,7 +54,7 @@ impl Serialize for Code {
 #[serde(rename_all = "camelCase")]
 pub enum Severity {
     Warning,
-    /// Whether it does harm depends on what the container does.
+    /// A hazard whose harm depends on what the container does.
     Note,
 }
 
@@ -93,7 +93,7 @@ impl fmt::Display for Finding {
     }
 }
 
-/// In the order of the lines, for each workload.
+/// Returns the hazards of each workload, in the order of their lines.
 pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Finding> {
     let mut all = Vec::new();
     for workload in manifests.workloads() {

@@ -12,7 +12,7 @@ use crate::linux::path::below;
 use crate::manifest::Propagation;
 
 const STARTS: usize = 4;
-/// Some layouts square the count at each start, and are not played on beyond this.
+/// The count of mounts at which the simulation stops. Some layouts square the count at each start.
 const MOST_MOUNTS: usize = 16;
 
 pub fn find(pod: &Pod) -> Vec<Finding> {
@@ -125,7 +125,8 @@ fn may_keep_mounts(pod: &Pod, mount: &Mount) -> Option<Finding> {
     Some(Finding::new(Code::BidirectionalEmptyDir, pod, mount.field(), what_happens, fix))
 }
 
-/// An emptyDir in memory is unmounted instead.
+/// Whether teardown deletes the volume's files, as for an emptyDir on disk. An emptyDir in memory
+/// is unmounted instead.
 fn is_emptied(volume: &Volume) -> bool {
     volume.empty_dir.as_ref().is_some_and(|it| it.medium.as_deref().is_none_or(str::is_empty))
 }

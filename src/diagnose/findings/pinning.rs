@@ -6,7 +6,8 @@ use super::pod::{Mount, Pod};
 use super::{Code, Finding, csi};
 use crate::manifest::Propagation;
 
-/// Below the kubelet's folder. A driver's own folder in `plugins` is not above either.
+/// The folders that hold volume mounts, below the kubelet's folder. A driver's own folder in
+/// `plugins` is not above either.
 const VOLUME_FOLDERS: [&str; 2] = ["pods", "plugins/kubernetes.io/csi"];
 
 pub fn find(pod: &Pod) -> Vec<Finding> {

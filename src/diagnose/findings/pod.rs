@@ -18,28 +18,30 @@ pub struct Pod<'a> {
 
 pub struct Container<'a> {
     pub spec: &'a api::Container,
-    /// Such as `initContainers[0]`.
+    /// The container's field in the pod's spec, such as `initContainers[0]`.
     pub field: String,
-    /// False for an init container that ends before the others start.
+    /// Whether it runs beside the main containers. False for an init container that ends before the
+    /// others start.
     pub lasts: bool,
-    /// By their path without symlinks.
+    /// The mounts, by their path without symlinks.
     pub mounts: BTreeMap<PathBuf, Mount<'a>>,
-    /// As in nearly every image, unless a volume takes the place of `/var`.
+    /// Whether `/var/run` is a symlink to `/run`. It is in nearly every image, unless a volume
+    /// takes the place of `/var`.
     var_run_is_run: bool,
 }
 
 pub struct Mount<'a> {
-    /// As it was written.
+    /// The mount path, as it was written.
     pub path: &'a str,
     pub propagation: Propagation,
     pub read_only: bool,
     pub source: Source<'a>,
-    /// `None` for a mount that Kubernetes adds.
+    /// The mount's field in the pod's spec, or `None` for a mount that Kubernetes adds.
     pub field: Option<String>,
 }
 
 pub enum Source<'a> {
-    /// With the subPath. One that is only known on the node stays an expression.
+    /// A volume and its subPath. A subPath that is only known on the node stays an expression.
     Volume(&'a Volume, &'a str),
     Implicit {
         what: &'static str,

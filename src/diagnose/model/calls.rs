@@ -15,7 +15,7 @@ impl<F: Clone> Model<F> {
         self.attach(namespace, vec![(0, Mount { fs, root, point: point.into(), sharing })], point)
     }
 
-    /// `mount --bind` or `--rbind`. `None` if the source is unbindable.
+    /// Models `mount --bind` or `--rbind`. Returns `None` if the source is unbindable.
     pub fn bind(
         &mut self,
         namespace: Namespace,
@@ -35,7 +35,7 @@ impl<F: Clone> Model<F> {
         self.attach(namespace, tree, point).first().copied()
     }
 
-    /// `mount --make-shared` and the like.
+    /// Models `mount --make-shared` and the like.
     pub fn change(&mut self, top: Id, change: Change, recursive: bool) {
         for id in if recursive { self.subtree(top) } else { vec![top] } {
             let old = self[id].sharing;
@@ -53,7 +53,7 @@ impl<F: Clone> Model<F> {
         }
     }
 
-    /// `umount --lazy`. Returns every mount that went.
+    /// Models `umount --lazy`. Returns every mount that went.
     pub fn unmount(&mut self, top: Id) -> HashSet<Id> {
         let mut gone: HashSet<Id> = self.subtree(top).into_iter().collect();
         let copies = gone.iter().flat_map(|&id| self.copies_of(id));
@@ -76,14 +76,15 @@ impl<F: Clone> Model<F> {
         gone
     }
 
-    /// `unshare --mount --propagation unchanged`.
+    /// Models `unshare --mount --propagation unchanged`.
     pub fn unshare(&mut self, namespace: Namespace) -> Namespace {
         let tree = self.copy_tree(self.root(namespace), |_| true);
         self.plant(None, tree);
         self.roots.len() - 1
     }
 
-    /// The last process of a namespace ends. Its mounts go, and no other namespace hears of it.
+    /// Models the exit of a namespace's last process. Its mounts go, and no other namespace hears
+    /// of it.
     pub fn exit(&mut self, namespace: Namespace) {
         let root = self.root(namespace);
         self.change(root, Change::Private, true);

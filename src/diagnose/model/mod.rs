@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(usize);
 
-/// Namespaces are numbered from 0, in the order of their making.
+/// The number of a namespace. They count from 0, in the order of their making.
 pub type Namespace = usize;
 pub type Group = u64;
 
@@ -35,7 +35,8 @@ pub enum Change {
     Unbindable,
 }
 
-/// `F` is whatever the caller wants to know of a file system. Copies of a mount carry it along.
+/// A mount in the model. `F` is whatever the caller wants to know of a file system. Copies of a
+/// mount carry it along.
 #[derive(Clone, Debug)]
 pub struct Mount<F> {
     pub fs: F,
@@ -76,7 +77,8 @@ fn rest_of<'a>(path: &'a Path, folder: &Path) -> Option<&'a [u8]> {
     }
 }
 
-/// Sorts as paths do, each folder just before what lies in it, but by comparing bytes.
+/// Returns a mount point's sort key. Keys sort as paths do, each folder just before what lies in
+/// it, but by comparing bytes.
 fn key(point: &Path) -> Box<[u8]> {
     point.as_os_str().as_bytes().iter().map(|&byte| if byte == b'/' { 0 } else { byte }).collect()
 }
@@ -85,7 +87,8 @@ struct Node<F> {
     mount: Mount<F>,
     namespace: Namespace,
     parent: Option<Id>,
-    /// By the `key` of their mount point. One at this mount's own point is stacked on it.
+    /// The child mounts, by the `key` of their mount point. One at this mount's own point is
+    /// stacked on it.
     children: BTreeMap<Box<[u8]>, Id>,
 }
 

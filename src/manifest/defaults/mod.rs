@@ -18,7 +18,7 @@ pub use pod::spec as pod_spec;
 
 use super::{Object, text_of};
 
-/// Afterwards, every `spec` is present.
+/// Fills in an object's defaults. Afterwards, every `spec` is present.
 pub fn object(object: &mut Object) {
     match object {
         Object::ConfigMap(_) | Object::Mounter(_) => {}
@@ -40,7 +40,7 @@ pub fn object(object: &mut Object) {
     }
 }
 
-/// What would mislead validation if it came earlier.
+/// Applies the defaults that would mislead validation if they came earlier.
 pub fn after_validation(object: &mut Object) {
     if let Object::Secret(secret) = object {
         Arc::make_mut(secret).string_data = None;
@@ -48,14 +48,16 @@ pub fn after_validation(object: &mut Object) {
     object.pod_spec_mut().into_iter().for_each(pod::host_ports);
 }
 
-/// For a field where Kubernetes does not tell empty from absent.
+/// Sets a field that is absent or empty. This is for a field where Kubernetes does not tell the two
+/// apart.
 fn fill(field: &mut Option<String>, default: &str) {
     if text_of(field).is_empty() {
         *field = Some(default.to_owned());
     }
 }
 
-/// For a field where an empty string is a value, and mostly an invalid one.
+/// Sets a field that is absent. This is for a field where an empty string is a value, and mostly an
+/// invalid one.
 fn fill_absent(field: &mut Option<String>, default: &str) {
     field.get_or_insert_with(|| default.to_owned());
 }

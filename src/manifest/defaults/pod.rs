@@ -85,7 +85,8 @@ fn container(container: &mut Container) {
     hooks.flatten().flat_map(|hook| &mut hook.http_get).for_each(http_get);
 }
 
-/// `Always` for `latest`, which is also the tag of a reference with neither tag nor digest.
+/// Returns an image's default pull policy. It is `Always` for `latest`, which is also the tag of a
+/// reference with neither tag nor digest.
 fn pull_policy(image: &str) -> &'static str {
     let (name, has_digest) = image.split_once('@').map_or((image, false), |(name, _)| (name, true));
     let tag = name.rsplit_once(':').map(|(_, tag)| tag).filter(|tag| !tag.contains('/'));

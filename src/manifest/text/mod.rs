@@ -67,7 +67,7 @@ pub fn read(path: &Path) -> Result<String, Box<Problem>> {
     unicode(bytes).map_err(|error| error.in_file(&name).into())
 }
 
-/// UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
 fn unicode(bytes: Vec<u8>) -> Result<String, SyntaxError> {
     let not_text = |before: &[u8]| {
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
@@ -99,7 +99,8 @@ pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
     documents
 }
 
-/// YAML may start with a brace too. If the text is neither, the reader that got further knows best.
+/// Parses text that starts with a brace, as JSON or else as YAML, which may start so too. If the
+/// text is neither, the error is from the reader that got further.
 fn json_or_yaml(text: &str) -> Vec<Result<Node, SyntaxError>> {
     let json_error = match json::parse(text) {
         Ok(documents) => return documents.into_iter().map(Ok).collect(),

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// Cheap to clone, so an alias costs nothing until it is decoded.
+/// A value and its line. It is cheap to clone, so an alias costs nothing until it is decoded.
 #[derive(Clone)]
 pub struct Node {
-    /// From 1. For the value of a key, the line of the key.
+    /// The line, counted from 1. For the value of a key, it is the line of the key.
     pub line: usize,
     pub value: Value,
 }
@@ -23,7 +23,8 @@ pub enum Value {
 }
 
 impl Value {
-    /// kubectl sends a whole number as an integer, however it was written.
+    /// Makes the value for a number. kubectl sends a whole number as an integer, however it was
+    /// written.
     pub(super) fn number(number: f64) -> Self {
         if number.fract() == 0.0 && number.abs() < i64::MAX as f64 {
             Self::Integer(number as i64)

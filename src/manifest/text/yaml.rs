@@ -163,7 +163,7 @@ impl<'a> Reader<'a> {
         Ok(list)
     }
 
-    /// Whatever comes later wins, be it a repeated key or a merge.
+    /// Reads a mapping. Whatever comes later wins, be it a repeated key or a merge.
     fn map(&mut self, line: usize, depth: usize) -> Result<Measured, SyntaxError> {
         let mut map = Measured::leaf(line, Value::Null, 0);
         let mut entries = BTreeMap::new();
@@ -241,7 +241,8 @@ fn resolve(
     Ok(value)
 }
 
-/// JSON has only strings as keys, so `on` becomes `true` and `010` becomes `8`.
+/// Returns a key as text. JSON has only strings as keys, so `on` becomes `true` and `010` becomes
+/// `8`.
 fn key_text(key: Node) -> Result<String, SyntaxError> {
     let refuse = |cure| {
         let message = format!("a key must be a string, not {}", key.value.type_name());

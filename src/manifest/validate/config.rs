@@ -33,7 +33,8 @@ fn total_size(size: usize, at: &Field) {
     }
 }
 
-/// `stringData` has been copied into `data`, and is still there to tell where a key was written.
+/// Validates a Secret. `stringData` has been copied into `data`, and is still there to tell where a
+/// key was written.
 pub fn secret(secret: &Secret, at: &Field) {
     let holder = |key: &str| match &secret.string_data {
         Some(plain) if plain.contains_key(key) => "stringData",

@@ -80,7 +80,7 @@ fn value_source(source: &EnvVarSource, at: &Field) {
     }
 }
 
-/// Beside the `allowed` fields, one label or annotation may be picked.
+/// Validates a `fieldRef`. Beside the `allowed` fields, one label or annotation may be picked.
 pub fn field_ref(selector: &ObjectFieldSelector, allowed: &[&str], at: &Field) {
     let path = selector.field_path.as_str();
     if text_of(&selector.api_version) != "v1" {

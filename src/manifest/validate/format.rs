@@ -7,7 +7,7 @@ pub enum Format {
     /// An RFC 1123 subdomain.
     Subdomain,
     DriverName,
-    /// As the key of a label.
+    /// A qualified name, such as the key of a label.
     QualifiedName,
     LabelValue,
     /// A key of a ConfigMap or a Secret.
@@ -66,7 +66,7 @@ impl Format {
         }
     }
 
-    /// As the start of a name, which may end in a dash.
+    /// Whether `text` is valid as the start of a name, which may end in a dash.
     pub fn allows_prefix(self, text: &str) -> bool {
         text.strip_suffix('-').map_or_else(
             || self.allows(text),
@@ -110,7 +110,8 @@ impl Format {
     }
 }
 
-/// Kubernetes still takes leading zeros in an IPv4 address, and reads them as decimal.
+/// Parses an IP address. Kubernetes still takes leading zeros in an IPv4 address, and reads them as
+/// decimal.
 pub fn ip(text: &str) -> Option<std::net::IpAddr> {
     text.parse().ok().or_else(|| {
         let octet = |it: &str| it.parse::<u8>().ok().filter(|_| !it.starts_with('+'));
@@ -131,7 +132,7 @@ fn consists_of(text: &str, class: fn(char) -> bool, punctuation: &str) -> bool {
     text.chars().all(|character| class(character) || punctuation.contains(character))
 }
 
-/// Not empty, and with punctuation only inside.
+/// Whether `text` is made of `class`, is not empty, and has punctuation only inside.
 fn is_word(text: &str, class: fn(char) -> bool, punctuation: &str) -> bool {
     text.starts_with(class) && text.ends_with(class) && consists_of(text, class, punctuation)
 }

@@ -7,7 +7,7 @@ use super::{meta, pod, schedule, workload};
 use crate::manifest::field::Field;
 use crate::manifest::{items, text_of};
 
-/// `root` is the Job.
+/// Validates a Job's spec. `root` is the Job.
 pub fn job(job: &JobSpec, name: &str, root: &Field) {
     let at = root.child("spec");
     spec(job, &at);

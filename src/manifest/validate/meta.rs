@@ -10,7 +10,7 @@ use crate::manifest::{items, text_of};
 
 const MAX_ANNOTATIONS_KIB: usize = 256;
 
-/// `at` is the object.
+/// Validates an object's metadata. `at` is the object.
 pub fn object(metadata: &ObjectMeta, name_format: Format, at: &Field) {
     let at = at.child("metadata");
     let (name, prefix) = (text_of(&metadata.name), text_of(&metadata.generate_name));
@@ -66,7 +66,7 @@ pub fn selector(selector: &LabelSelector, at: &Field) {
     }
 }
 
-/// What the rules of label selectors and node selectors have in common.
+/// Validates what the rules of label selectors and node selectors have in common.
 pub fn requirement(key: &str, operator: &str, values: &Option<Vec<String>>, at: &Field) {
     at.child("key").format(key, Format::QualifiedName);
     let fault = match (operator, items(values).len()) {

@@ -10,7 +10,7 @@ use super::{container, meta, placement, resources, security, volume};
 use crate::manifest::field::Field;
 use crate::manifest::{items, text_of};
 
-/// A Pod's spec. A few rules spare templates, which a webhook may still complete.
+/// Validates a Pod's spec. A few rules spare templates, which a webhook may still complete.
 pub fn pod(pod: &PodSpec, name: &str, at: &Field) {
     spec(pod, at);
     let containers = at.each("containers", [&pod.containers]);

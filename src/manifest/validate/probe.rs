@@ -37,7 +37,7 @@ pub fn all(container: &Container, pod: &PodSpec, at: &Field) {
     }
 }
 
-/// For an init container that runs to its end.
+/// Refuses probes and lifecycle hooks, for an init container that runs to its end.
 pub fn none(container: &Container, at: &Field) {
     let lifecycle = container.lifecycle.as_ref().map(|_| "lifecycle");
     for name in probes(container).map(|(name, _)| name).chain(lifecycle) {

@@ -30,7 +30,7 @@ pub fn of_container(container: &Container, pod: &PodSpec, at: &Field) {
     }
 }
 
-/// The budget of a whole pod.
+/// Validates the requests and limits of a whole pod.
 pub fn of_pod(pod: &PodSpec, at: &Field) {
     let Some(resources) = &pod.resources else { return };
     let own = at.child("resources");

@@ -19,7 +19,7 @@ impl Field<'_> {
         }
     }
 
-    /// Says whether there is a value.
+    /// Refuses an empty value. Returns whether there is a value.
     pub fn required(&self, value: &str) -> bool {
         self.refuse_if(value.is_empty(), "required");
         !value.is_empty()
@@ -74,7 +74,7 @@ impl Field<'_> {
         }
     }
 
-    /// Of these children, each with whether it is set, exactly one must be.
+    /// Requires that exactly one of `children` is set. Each comes with whether it is.
     pub fn exactly_one(&self, children: &[(&str, bool)]) {
         let mut set = children.iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name);
         let Some(first) = set.next() else {
@@ -90,7 +90,7 @@ impl Field<'_> {
         self.refuse_if(path.split('/').any(|part| part == ".."), "must not contain '..'");
     }
 
-    /// A path that stays within a folder.
+    /// Requires a path that stays within a folder.
     pub fn descending(&self, path: &str) {
         if path.starts_with('/') {
             self.refuse_with("must be a relative path", "remove the leading /");
@@ -98,7 +98,8 @@ impl Field<'_> {
         self.no_backsteps(path);
     }
 
-    /// The path of a file that the kubelet writes. It keeps names such as `..data` for itself.
+    /// Validates the path of a file that the kubelet writes. The kubelet keeps names such as
+    /// `..data` for itself.
     pub fn projected_path(&self, path: &str) {
         self.required(path);
         self.descending(path);
@@ -116,7 +117,7 @@ impl Field<'_> {
     }
 }
 
-/// In quotes, and cut short if it would flood the terminal.
+/// Quotes a value, and cuts it short if it would flood the terminal.
 pub fn quoted(value: &str) -> String {
     match value.char_indices().nth(100) {
         Some((end, _)) => format!("{:?}...", &value[..end]),

@@ -22,7 +22,7 @@ pub fn is_valid(schedule: &str) -> bool {
             })
 }
 
-/// Such as `*`, `5`, `mon-fri` or `0-30/5`.
+/// Whether `text` is a valid range for a column, such as `*`, `5`, `mon-fri` or `0-30/5`.
 fn is_range(text: &str, (least, greatest, names): (usize, usize, &[&str])) -> bool {
     let value = |word: &str| {
         let named = names.iter().position(|name| name.eq_ignore_ascii_case(word));

@@ -104,7 +104,7 @@ fn profiles(seccomp: &Option<SeccompProfile>, app_armor: &Option<AppArmorProfile
     }
 }
 
-/// A pod that names its system may not set the other system's options.
+/// Refuses the other operating system's options in a pod that names its own.
 fn fits_os(context: &impl Serialize, pod: &PodSpec, at: &Field) {
     let Some(os) = &pod.os else { return };
     let Ok(serde_json::Value::Object(fields)) = serde_json::to_value(context) else { return };

@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::format::Format;
 use crate::manifest::field::Field;
 
-/// In the order in which the API server looks. It blames all but the first that it finds.
+/// The sources of a pod's volume, in the order in which the API server looks. It blames all but the
+/// first that it finds.
 pub const OF_POD: &str = "emptyDir hostPath gitRepo gcePersistentDisk awsElasticBlockStore secret \
     nfs iscsi glusterfs flocker persistentVolumeClaim rbd cinder cephfs quobyte downwardAPI fc \
     flexVolume configMap azureFile vsphereVolume photonPersistentDisk portworxVolume azureDisk \
@@ -26,7 +27,8 @@ const HOST_PATH_TYPES: &[&str] = &[
     "BlockDevice",
 ];
 
-/// `holder` has a field for each of the `kinds`.
+/// Checks that exactly one source is set, and validates it. `holder` has a field for each of the
+/// `kinds`.
 pub fn check(holder: &impl Serialize, kinds: &str, at: &Field) {
     let holder = serde_json::to_value(holder).unwrap_or_default();
     let kinds: Vec<_> = kinds.split(' ').map(|kind| (kind, !holder[kind].is_null())).collect();

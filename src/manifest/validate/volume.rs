@@ -31,7 +31,7 @@ pub fn all(pod: &PodSpec, at: &Field) {
     }
 }
 
-/// The rules that only a Pod has to meet, and not a template.
+/// Checks the volume rules that only a Pod has to meet, and not a template.
 pub fn of_named_pod(pod: &PodSpec, pod_name: &str, at: &Field) {
     let claim_of = |volume: &Volume| format!("{pod_name}-{}", volume.name);
     let ephemeral = items(&pod.volumes).iter().filter(|volume| volume.ephemeral.is_some());

@@ -133,7 +133,8 @@ fn pods(selector: &LabelSelector, template: &PodTemplateSpec, at: &Field) {
     at.child("spec.activeDeadlineSeconds").refuse_if(has_deadline, "is only for Pods and Jobs");
 }
 
-/// `at` is the spec that has both.
+/// Validates a selector, and checks that it matches the template's labels. `at` is the spec that
+/// has both.
 pub fn selects(selector: &LabelSelector, template: &PodTemplateSpec, at: &Field) {
     meta::selector(selector, &at.child("selector"));
     let labels = template.metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
@@ -143,7 +144,8 @@ pub fn selects(selector: &LabelSelector, template: &PodTemplateSpec, at: &Field)
     }
 }
 
-/// A count or a percentage of pods. Returns its number, which is negative if it is invalid.
+/// Validates a count or a percentage of pods. Returns its number, which is negative if it is
+/// invalid.
 fn share(value: &Option<IntOrString>, most_percent: i32, at: &Field) -> i32 {
     let number = match value {
         None => 0,

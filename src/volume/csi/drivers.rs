@@ -88,7 +88,7 @@ struct KnownSidecar {
 
 #[derive(Default)]
 pub struct Drivers {
-    /// By node and name.
+    /// The registered drivers, by node and name.
     registered: Mutex<BTreeMap<(String, String), Arc<RegisteredPlugin>>>,
     sidecars: Mutex<Vec<Arc<KnownSidecar>>>,
     volume_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
@@ -107,7 +107,7 @@ impl Drivers {
         Ok(client.call(wire::GetPluginInfoRequest {}, Duration::from_secs(10)).await?.name)
     }
 
-    /// Replaces an earlier driver of that name on that node.
+    /// Registers a driver on a node, in the place of an earlier one of that name.
     pub async fn register(
         &self,
         node: &str,
@@ -158,7 +158,7 @@ impl Drivers {
         })
     }
 
-    /// Each with its node.
+    /// Returns all registered drivers, each with its node.
     pub fn all(&self) -> Vec<(String, Arc<RegisteredPlugin>)> {
         self.registered
             .lock()
@@ -195,10 +195,12 @@ impl Drivers {
         related.map(|each| each.sidecar.pod_uid.clone()).collect()
     }
 
-    /// The socket of a sidecar in that role, or else the registered one. A driver that offers no
-    /// controller service has a controller with no capabilities.
+    /// Finds a driver's controller service, at the socket of a sidecar in that role, or else at the
+    /// registered one. A driver that offers no controller service has a controller with no
+    /// capabilities.
     ///
-    /// A driver whose volumes are local has a controller on each node, so the one on `node` goes first.
+    /// A driver whose volumes are local has a controller on each node, so the one on `node` goes
+    /// first.
     pub async fn controller(
         &self,
         driver: &str,
@@ -242,7 +244,8 @@ impl Drivers {
         })
     }
 
-    /// Waits while a sidecar that has not answered yet could be the one.
+    /// Finds a driver's sidecar in `role`. It waits while a sidecar that has not answered yet could
+    /// be the one.
     async fn sidecar_of(
         &self,
         driver: &str,
@@ -282,7 +285,8 @@ impl Drivers {
         }
     }
 
-    /// Held during a call, so that there is one at a time for each volume.
+    /// Takes a volume's lock. It is held during a call, so that there is one at a time for each
+    /// volume.
     pub(super) async fn lock_volume(&self, driver: &str, handle: &str) -> OwnedMutexGuard<()> {
         let lock = {
             let mut locks = self.volume_locks.lock();

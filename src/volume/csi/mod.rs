@@ -40,7 +40,8 @@ pub fn settings(store: &Store, driver: &str) -> Option<CSIDriverSpec> {
     store.get::<CSIDriver>("", driver).map(|object| object.spec.clone())
 }
 
-/// Kubernetes repeats a call after any error.
+/// Converts a failed call into an error that says what it waits for. Kubernetes repeats a call
+/// after any error.
 fn failed(driver: &str, error: &CallError) -> anyhow::Error {
     let awaited = match error.code() {
         tonic::Code::InvalidArgument if driver != DRIVER => Awaited::Correction,
@@ -75,7 +76,8 @@ struct Access {
 }
 
 impl Access {
-    /// `multi_writer` says whether the driver tells one writing pod from one writing node.
+    /// Returns the CSI capability for this use. `multi_writer` says whether the driver tells one
+    /// writing pod from one writing node.
     fn capability(
         &self,
         access_mode: &str,

@@ -17,7 +17,7 @@ use crate::store::Store;
 use crate::volume::requested_size;
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
-/// The node whose controller made the volume.
+/// The annotation that names the node whose controller made the volume.
 const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
 const DELETION_SECRET: [&str; 2] = [
     "volume.kubernetes.io/provisioner-deletion-secret-name",
@@ -54,7 +54,8 @@ pub fn may_have_happened(error: &anyhow::Error) -> bool {
 }
 
 impl Provisioning {
-    /// `volume` is the PersistentVolume to be, without a source. `node` is where its pod will run.
+    /// Prepares the CreateVolume call for a claim. `volume` is the PersistentVolume to be, without
+    /// a source. `node` is where its pod will run.
     pub async fn prepare(
         (store, drivers): (&Store, &Drivers),
         claim: &PersistentVolumeClaim,
@@ -287,7 +288,7 @@ impl<'a> ClassSettings<'a> {
         parameters.find(|(key, _)| key.eq_ignore_ascii_case("fstype")).map(|(_, value)| value)
     }
 
-    /// Those that the driver gets.
+    /// Returns the parameters that the driver gets.
     fn parameters(&self, extra_metadata: bool) -> Result<Map> {
         let mut parameters = Map::new();
         for (key, value) in self.class.parameters.iter().flatten() {

@@ -23,7 +23,8 @@ const VOL_DATA: &str = "vol_data.json";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attempt {
     SetUp,
-    /// For `requiresRepublish`. The volume is in use, so a failure changes nothing.
+    /// A repeated publish, for `requiresRepublish`. The volume is in use, so a failure changes
+    /// nothing.
     Republish,
 }
 
@@ -56,7 +57,8 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// The kubelet looks at the first access mode alone.
+    /// Returns the capability to send to the node plugin. The kubelet looks at the first access
+    /// mode alone.
     pub fn node_capability(
         &self,
         driver: &RegisteredPlugin,
@@ -132,7 +134,8 @@ pub async fn publish_persistent(
     publish(pod, &source, (&driver, &settings), staged, attempt).await
 }
 
-/// Refuses a driver whose CSIDriver object does not allow this kind of volume.
+/// Finds a volume's driver and its settings. It refuses a driver whose CSIDriver object does not
+/// allow this kind of volume.
 fn find_driver(
     pod: &Volumes,
     source: &Source,
@@ -272,7 +275,8 @@ fn group_to_apply(
         .filter(|_| wanted && possible && !driver.has(NodeCapability::VolumeMountGroup))
 }
 
-/// A repeated publish has changed the mount at `target`. A replacement is fine; a second one is not.
+/// Removes a second mount at `target`, after a repeated publish has changed the mount there. A
+/// replacement is fine; a second one is not.
 fn refuse_stacking(driver: &RegisteredPlugin, target: &Path) -> Result<()> {
     if mountinfo::own()?.iter().filter(|mount| mount.point == target).count() > 1 {
         mount::detach(target)?;
@@ -286,8 +290,9 @@ fn refuse_stacking(driver: &RegisteredPlugin, target: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A pod must not start on an empty folder that stands in for its volume. Files without a mount
-/// are fine, as some drivers only write.
+/// Fails if a published volume has stayed inside the driver's container. A pod must not start on an
+/// empty folder that stands in for its volume. Files without a mount are fine, as some drivers only
+/// write.
 fn ensure_arrived(driver: &str, real: &Path, seen_by_driver: &Path) -> Result<()> {
     let has_files = || real.read_dir().is_ok_and(|mut entries| entries.next().is_some());
     if mount::is_mount_point(real)? || has_files() {

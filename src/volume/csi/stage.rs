@@ -18,7 +18,7 @@ use crate::state::record;
 use crate::volume::{VolumeContext, Volumes};
 use crate::{report, state};
 
-/// For a record that cannot be read.
+/// What the user can do about a record that cannot be read.
 const CURE: &str = "remove it, and the driver is not told to unstage or detach the volume";
 const PLUGIN_DIR: &str = "/var/lib/kubelet/plugins/kubernetes.io/csi";
 pub const BLOCK_DIR: &str = "/var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices";
@@ -42,14 +42,15 @@ struct Record {
     /// The PersistentVolume's name.
     name: String,
     block: bool,
-    /// By uid.
+    /// The pods that hold the volume, by uid.
     pods: BTreeSet<String>,
     attach: Step,
     node_id: String,
     attach_secret: Option<SecretReference>,
     publish_context: Map,
     stage: Step,
-    /// A reboot takes the staging mount away, and changes this.
+    /// The boot in which the volume was staged. A reboot takes the staging mount away, and changes
+    /// this.
     staged_in: String,
 }
 
@@ -161,7 +162,8 @@ impl<'a> OnNode<'a> {
         }
     }
 
-    /// Drivers read the kubelet's file, to find their volumes after a restart.
+    /// Writes the kubelet's `vol_data.json`. Drivers read it, to find their volumes after a
+    /// restart.
     fn write_vol_data(&self) -> Result<()> {
         let mut folder = self.node.files.create_dir(&self.folder(), 0o750)?;
         if self.record.block {

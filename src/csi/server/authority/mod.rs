@@ -64,11 +64,12 @@ struct Rewriter {
 
 struct Block {
     stream: u32,
-    /// `END_STREAM` and `PRIORITY`, as received.
+    /// The flags `END_STREAM` and `PRIORITY`, as received.
     flags: u8,
     priority: Vec<u8>,
     fragments: Vec<u8>,
-    /// Counts frame heads too, which bounds a run of empty frames.
+    /// The bytes received for this block. Frame heads count too, which bounds a run of empty
+    /// frames.
     received: usize,
 }
 
@@ -154,7 +155,8 @@ impl Rewriter {
 }
 
 impl Block {
-    /// Drops the padding, which flow control does not count in this kind of frame.
+    /// Starts a block from a HEADERS frame. It drops the padding, which flow control does not count
+    /// in this kind of frame.
     fn start(head: Head, mut payload: &[u8]) -> Option<Self> {
         if head.flags & PADDED != 0 {
             let (&padding, rest) = payload.split_first()?;
