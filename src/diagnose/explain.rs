@@ -68,7 +68,8 @@ pub fn explain(
         if wanted.is_none_or(|wanted| wanted == model.namespace(id)) {
             let key = (model.namespace(id), &model[id].point);
             let (copies, hidden) = places.entry(key).or_insert((0, true));
-            (*copies, *hidden) = (*copies + 1, *hidden && !visible.contains(&id));
+            *copies += 1;
+            *hidden &= !visible.contains(&id);
         }
     }
     let reaches = places.values().any(|(_, hidden)| !hidden);

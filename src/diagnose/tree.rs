@@ -175,7 +175,8 @@ impl Tree {
                 Line { id, stacked: 1, buried: 0, alike: 0, is_covered: cover(&id).is_some() };
             if let Some(lower) = lines.pop_if(|it| fold && self.shows(it.id) == self.shows(id)) {
                 let buried: usize = self.inside(lower.id).map(|it| model.subtree(it).len()).sum();
-                (line.stacked, line.buried) = (lower.stacked + 1, lower.buried + buried);
+                line.stacked = lower.stacked + 1;
+                line.buried = lower.buried + buried;
             }
             lines.push(line);
         }

@@ -24,11 +24,16 @@ struct FakeBackend {
     calls: Mutex<Vec<String>>,
     /// A creation ends when it gets a permit.
     creations: Semaphore,
+    pods: Mutex<Vec<Arc<Pod>>>,
 }
 
 impl FakeBackend {
     fn new() -> Arc<Self> {
-        Arc::new(Self { calls: Mutex::default(), creations: Semaphore::new(0) })
+        Arc::new(Self {
+            calls: Mutex::default(),
+            creations: Semaphore::new(0),
+            pods: Mutex::default(),
+        })
     }
 
     fn note(&self, call: String) {
@@ -56,7 +61,7 @@ impl Backend for FakeBackend {
     }
 
     fn pods(&self) -> BoxFuture<'_, Vec<Arc<Pod>>> {
-        async { Vec::new() }.boxed()
+        async { self.pods.lock().clone() }.boxed()
     }
 
     fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
@@ -139,8 +144,14 @@ async fn after_a_reboot_folders_and_pods_are_removed_whatever_their_records_hold
     let (scratch, backend) = (TempDir::new().unwrap(), FakeBackend::new());
     leave_record(&scratch, &paths::volume_id(TARGET), RELEASED_RECORD);
     leave_record(&scratch, "torn", "");
+    let metadata =
+        json!({"name": "m-torn", "namespace": NAMESPACE, "labels": {VOLUME_LABEL: "torn"}});
+    backend
+        .pods
+        .lock()
+        .push(serde_json::from_value::<Pod>(json!({"metadata": metadata})).unwrap().into());
     start(&backend, &scratch).unpublish(unpublish()).await.unwrap();
-    assert_eq!(*backend.calls.lock(), ["delete m-old"]);
+    assert_eq!(*backend.calls.lock(), ["delete m-torn", "delete m-old"]);
     assert!(paths(&scratch).all_folders().unwrap().is_empty());
 }
 

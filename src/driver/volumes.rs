@@ -12,6 +12,7 @@ use super::launcher::PodLauncher;
 use super::record::{CURE, Record};
 use super::request::PublishRequest;
 use super::{Backend, Event, KubeletPaths, paths, pod};
+use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
 use crate::mounter::{Core, EventKind, Folder, Health, Origin, Publication, Volume, VolumeConfig};
 use crate::report;
@@ -71,8 +72,25 @@ impl Volumes {
             }
             Err(error) if folder.is_mounted()? => Err(error),
             // It was cut short at its very start or end, or by a loss of power.
-            Err(_) => folder.remove(),
+            Err(error) => {
+                tracing::debug!("removing the unmounted volume {}: {error:#}", folder.id());
+                self.delete_pod_of(folder.id());
+                folder.remove()
+            }
         }
+    }
+
+    /// Deletes the mounter pod of a volume that has gone without a record of that pod's name.
+    fn delete_pod_of(&self, id: &str) {
+        let (backend, by_id) = (Arc::clone(&self.backend), Arc::clone(&self.by_id));
+        let id = id.to_owned();
+        tokio::spawn(async move {
+            // The volume may have been published anew meanwhile, with a pod of its own.
+            let pod = pod::find(&*backend, &id).await.filter(|_| !by_id.lock().contains_key(&id));
+            if let Some(name) = pod.and_then(|pod| pod.metadata.name.clone()) {
+                backend.delete_pod(&name).await.or_warn("delete a mounter pod that has no volume");
+            }
+        });
     }
 
     fn set_aside(&self, id: &str, error: &anyhow::Error) {

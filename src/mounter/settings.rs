@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 
 use crate::linux::detached;
 
+/// The longest limit. Any longer one means the same, and could overflow a deadline.
+const FOR_EVER: Duration = Duration::from_hours(24 * 365 * 30);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// How long calls wait for a new utility before they fail.
@@ -24,7 +27,7 @@ impl Settings {
     pub fn from_environment() -> Result<Self> {
         let seconds = |name, default| -> Result<Duration> {
             let given = read(name, "a time such as 90s", |it| humantime::parse_duration(it).ok())?;
-            Ok(given.unwrap_or(Duration::from_secs(default)))
+            Ok(given.unwrap_or(Duration::from_secs(default)).min(FOR_EVER))
         };
         let kernel = read("MOUNTLET_ASSUME_KERNEL", "a version such as 6.4", |version| {
             let (major, minor) = version.split_once('.')?;

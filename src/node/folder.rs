@@ -93,7 +93,7 @@ impl Folder {
         if self.lifetime == NodeLifetime::Lasting { Keep::Reboot } else { Keep::Crash }
     }
 
-    /// Reservations every mount of the engine, so that one detach removes them all.
+    /// Holds every mount of the engine, so that one detach removes them all.
     fn live(&self) -> PathBuf {
         self.dir.join("live")
     }
@@ -111,7 +111,7 @@ impl Folder {
         self.live().join("nodes")
     }
 
-    /// Reservations a folder for each pod, and in that one for each start of a container.
+    /// Holds a folder for each pod, and in that one for each start of a container.
     pub fn pods(&self) -> PathBuf {
         self.dir.join("pods")
     }

@@ -4,6 +4,7 @@
 //! never waits for the node's, which writes the store to disk. Its pods are ordinary pods there.
 
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
@@ -11,6 +12,7 @@ use futures_util::future::{BoxFuture, ready};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::storage::v1::CSIDriver;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -35,6 +37,7 @@ pub struct BuiltInDriver {
     pub forecast: Forecast,
     /// Ends its threads.
     pub gone: CancellationToken,
+    pub threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl BuiltInDriver {
@@ -52,6 +55,14 @@ impl BuiltInDriver {
             for pod in pods.iter().filter(|pod| is_consumer(pod)) {
                 self.api.events.warn(&pod.key(), "FailedMount", &error);
             }
+        }
+    }
+
+    /// Waits for its threads, once `gone` is cancelled, so that none works in a folder that goes.
+    pub fn join(&self) {
+        for thread in std::mem::take(&mut *self.threads.lock()) {
+            // A panic there has ended the process already.
+            let _ = thread.join();
         }
     }
 
@@ -83,7 +94,10 @@ impl BuiltInDriver {
         };
         let (executor, gone) = (Executor::new()?, self.gone.clone());
         let thread = std::thread::Builder::new().name("mounters".into());
-        thread.spawn(move || executor.run(gone.run_until_cancelled(serve)))?;
+        let thread = thread.spawn(move || {
+            executor.run(gone.run_until_cancelled(serve));
+        });
+        self.threads.lock().push(thread?);
         started.recv()??;
         self.forecast.drivers.add_built_in(node.name(), DRIVER, endpoint);
         Ok(())

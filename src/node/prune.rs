@@ -8,13 +8,16 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 
 use super::abilities::is_driver_pod;
+use super::claims;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
+use super::orphans;
 use super::role::Role;
 use super::settings::Options;
 use super::shutdown::Terms;
-use crate::manifest::{Kind, Object};
+use crate::manifest::{Kind, Object, Resource};
 use crate::state::{self, Keep, Root, record};
+use crate::store::Store;
 use crate::{image, report};
 
 /// The pods' grace period. Nobody waits for their result, but a sidecar may want to unmount.
@@ -97,17 +100,37 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
         let drivers: Vec<Object> = drivers.unwrap_or_default();
         drivers.into_iter().try_for_each(|object| api.apply(object).map(drop))?;
     }
+    let placeholders = engine.orphans().collect().await?;
+    let (consumers, others) = placeholders.into_iter().partition(orphans::is_consumer);
     // A driver outside any pod may be gone by now; what needs it is reported in its turn.
-    let started = engine.start().await;
-    let wound_up = engine
-        .shutdown()
-        .wind_up(Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE })
-        .await;
-    engine.dismantle()?;
+    let started = engine.start_with(consumers).await;
+    let wound_up = wind_up(&engine, keep_claims, others).await;
+    if !keep_claims && !unreadable.is_empty() {
+        name_data_that_stays(&api.store);
+    }
+    engine.dismantle_sparing(&unreadable)?;
     wound_up
         .map_err(|error| started.err().unwrap_or(error))
         .context("not every volume could be released")?;
     if keep_claims { engine.folder().unlock() } else { engine.folder().remove_all_but(&unreadable) }
+}
+
+/// Deletes the pods, and only then the orphans in `last`, which may serve their volumes.
+async fn wind_up(engine: &Engine, keep_claims: bool, last: Vec<Pod>) -> Result<()> {
+    let terms = Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE };
+    let first = engine.shutdown().wind_up(terms).await;
+    last.into_iter().try_for_each(|pod| engine.api().store.create(pod))?;
+    first.and(engine.shutdown().wind_up(terms).await)
+}
+
+/// Says where the data of the volumes is that are still bound, as their records are about to go.
+fn name_data_that_stays(store: &Store) {
+    for volume in store.list::<PersistentVolume>() {
+        let is_bound = volume.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Bound");
+        if let Some(place) = claims::place_of(&volume).filter(|_| is_bound) {
+            report::notice(format_args!("{}: its data stays in {place}", volume.key()));
+        }
+    }
 }
 
 /// Keeps what it takes to start a named run's drivers again, since only they can delete its volumes.

@@ -44,6 +44,16 @@ impl Reservations {
         self.all.lock().contains_key(&Reserved::Claim(claim.clone()))
     }
 
+    pub fn claims_of(&self, pod_uid: &str) -> Vec<Key> {
+        let is_held = |holders: &[Holder]| holders.iter().any(|holder| holder.uid == pod_uid);
+        let all = self.all.lock();
+        let claims = all.iter().filter_map(|(reserved, holders)| match reserved {
+            Reserved::Claim(claim) if is_held(holders) => Some(claim.clone()),
+            _ => None,
+        });
+        claims.collect()
+    }
+
     pub fn release(&self, pod_uid: &str) {
         let mut released = false;
         self.all.lock().retain(|_, holders| {

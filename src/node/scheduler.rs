@@ -77,10 +77,10 @@ impl Scheduler {
             };
             match self.store.get::<PersistentVolumeClaim>(pod.namespace(), &name) {
                 None => {
-                    let parts = (template.metadata.as_ref(), Some(&template.spec));
                     self.store.create(template::claim(
                         &Object::Pod(pod.clone()),
-                        parts,
+                        template.metadata.as_ref(),
+                        Some(&template.spec),
                         name,
                         true,
                     ))?;
@@ -192,7 +192,7 @@ impl Scheduler {
     }
 }
 
-pub fn claims_of(pod: &Pod) -> Vec<Key> {
+fn claims_of(pod: &Pod) -> Vec<Key> {
     let names = spec_of(pod).volumes.iter().flatten().filter_map(|volume| claim_name(pod, volume));
     names.map(|name| Key::new(Kind::PersistentVolumeClaim, pod.namespace(), &name)).collect()
 }

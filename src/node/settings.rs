@@ -13,6 +13,7 @@ use crate::container::Runtime;
 use crate::linux::mount;
 use crate::manifest::kind_config::{ExtraMount, KindNode};
 use crate::state::{self, Root, record};
+use crate::volume::KUBELET_DIR;
 
 /// The folder of the node that shows the host's files.
 const HOST_FOLDER: &str = "host";
@@ -110,7 +111,7 @@ impl Settings {
         let mut names = Vec::new();
         for path in state::list(&folder.nodes())? {
             if mount::is_mount_point(&path)? {
-                names.push(path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+                names.push(name_of(&path));
             }
         }
         let is_as_asked = names.len() == self.nodes.len()
@@ -118,8 +119,7 @@ impl Settings {
         let mut found = self.clone();
         if !is_as_asked {
             found.private = names != [HOST_FOLDER];
-            found.nodes =
-                names.into_iter().map(|name| KindNode { name, ..local_node::of_host() }).collect();
+            found.nodes = names.into_iter().map(bare_node).collect();
         }
         for node in found.nodes.iter().filter(|_| found.private) {
             let placed = tree::placed_mounts(&folder.tree_scratch(&node.name))?;
@@ -141,4 +141,25 @@ impl Settings {
     pub fn folder_name<'a>(&self, node: &'a KindNode) -> &'a str {
         if self.private { &node.name } else { HOST_FOLDER }
     }
+}
+
+/// Returns the kind nodes whose folders show that they had pods, if there are any.
+pub fn kind_nodes_with_pods(folder: &Folder) -> Result<Option<Vec<KindNode>>> {
+    let mut nodes = Vec::new();
+    for path in state::list(&folder.nodes())? {
+        let pods = path.join(KUBELET_DIR.trim_start_matches('/')).join("pods");
+        if !path.ends_with(HOST_FOLDER) && !state::list(&pods)?.is_empty() {
+            nodes.push(bare_node(name_of(&path)));
+        }
+    }
+    Ok(Some(nodes).filter(|nodes| !nodes.is_empty()))
+}
+
+fn name_of(folder: &Path) -> String {
+    folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Returns a kind node of which only the name is known.
+fn bare_node(name: String) -> KindNode {
+    KindNode { name, ..local_node::of_host() }
 }

@@ -19,7 +19,8 @@ pub fn pod(owner: &Object, template: &PodTemplateSpec, name: String) -> Pod {
 /// Makes a claim from a template. One that is `owned` is deleted with `maker`.
 pub fn claim(
     maker: &Object,
-    (template, spec): (Option<&ObjectMeta>, Option<&PersistentVolumeClaimSpec>),
+    template: Option<&ObjectMeta>,
+    spec: Option<&PersistentVolumeClaimSpec>,
     name: String,
     owned: bool,
 ) -> PersistentVolumeClaim {

@@ -30,6 +30,9 @@ fn kind_of(file: &Path) -> Option<Kind> {
 /// Returns what the user can do about `file`, other than restore it.
 pub fn cure(file: &Path) -> &'static str {
     match kind_of(file) {
+        Some(Kind::StorageClass) => {
+            "apply the object again; for the built-in class, remove the file and restart mountlet"
+        }
         Some(kind) if is_replaceable(kind) => "apply the object again",
         Some(Kind::Pod) => "remove it to have the pod stopped and deleted; then restart mountlet",
         Some(Kind::PersistentVolume | Kind::PersistentVolumeClaim) => {

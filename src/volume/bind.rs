@@ -40,7 +40,8 @@ impl Planned {
         volume: &Volume,
         mount: &VolumeMount,
         sub_path: &str,
-        (container, index): (&Container, usize),
+        container: &Container,
+        index: usize,
     ) -> Result<Self> {
         let propagation = Propagation::of(mount);
         let top = files.resolve(&volume.path)?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
 use crate::pods::{self, Host, claim, object, of_claim, yaml};
-use crate::sandbox::{eventually, mountlet_with_input, sh};
+use crate::sandbox::{MOUNTLET, eventually, mountlet_with_input, sh};
 use crate::serve::{apply, ctl, field, ready, serve, try_ctl};
 
 /// Returns the files in the state folder that pass a test of `find`, outside images and volumes.
@@ -194,7 +194,10 @@ fn prune_goes_past_a_bad_object_and_deletes_no_data_for_it() {
             let file = object_file(kind, &name);
             fs::write(&file, "").unwrap();
 
-            try_ctl("prune --serve").success().says(".json.unreadable");
+            let pruned = try_ctl("prune --serve").success().says(".json.unreadable");
+            if kind == "PersistentVolumeClaim" {
+                pruned.says("its data stays in");
+            }
             host.assert_unchanged();
             assert_eq!(find("-path 'root/nodes/*'"), [file.with_added_extension("unreadable")]);
             ctl("prune --serve");
@@ -205,5 +208,71 @@ fn prune_goes_past_a_bad_object_and_deletes_no_data_for_it() {
                 "{kind}"
             );
         }
+    });
+}
+
+#[test]
+fn prune_loses_no_last_write_to_the_bad_record_of_a_consumer_or_of_its_mounter_pod() {
+    with_bindfs(|_| {
+        let host = Host::now();
+        let script = "trap 'sleep 0.3; echo last >/data/words; exit' TERM; sleep 9999 & wait";
+        for case in ["consumer", "mounter"] {
+            let (node, folder) = (serve(&[]), share(case));
+            apply(&[mounter("m", write_back()), pod("app", volume("m", case), script)]);
+            ready("app");
+            let name = match case {
+                "consumer" => "pod/app".into(),
+                _ => ctl("get pods -n mountlet-system -o name"),
+            };
+            node.stop(Signal::KILL);
+            fs::write(object_file("Pod", name.trim().trim_start_matches("pod/")), "").unwrap();
+
+            try_ctl("prune --serve").success();
+            assert_eq!(fs::read_to_string(folder.join("words")).unwrap(), "last\n", "{case}");
+            host.assert_unchanged();
+        }
+    });
+}
+
+#[test]
+fn a_kind_nodes_pods_do_not_move_to_the_host_when_its_settings_are_lost_in_a_reboot() {
+    pods::with_busybox(|sandbox| {
+        let kind = json!({"kind": "Cluster", "apiVersion": "kind.x-k8s.io/v1alpha4"});
+        let config = sandbox.write("kind.yaml", kind.to_string());
+        let idle = [pods::container("c", IDLE, json!({}))];
+        sandbox.write("p.yaml", yaml(&[pods::pod("p", &idle, json!({"restartPolicy": "Always"}))]));
+        let boot = format!(
+            "rm -f up; {MOUNTLET} serve --config {config} >up & until [ -s up ]; do sleep 0.02; done
+            {MOUNTLET} apply p.yaml; {MOUNTLET} wait --for=condition=Ready pod/p"
+        );
+        for _ in 0..2 {
+            sh(&format!("unshare --mount --net --pid --fork --mount-proc sh -ec '{boot}'"));
+            fs::write("root/nodes/serve/settings.json", "").unwrap();
+            for _ in 0..2 {
+                try_ctl("serve").exits(1).says("give --config again");
+            }
+        }
+        ctl("prune --serve");
+        assert!(!Path::new("root/nodes/serve").exists());
+    });
+}
+
+#[test]
+fn a_volume_is_not_published_on_the_defaults_while_its_drivers_object_is_bad() {
+    with_bindfs(|_| {
+        let settings =
+            object("CSIDriver", "other.example", json!({"spec": {"fsGroupPolicy": "None"}}));
+        let settings = merged(settings, json!({"apiVersion": "storage.k8s.io/v1"}));
+        let node = serve(&[]);
+        apply(&[settings]);
+        node.stop(Signal::TERM);
+        fs::write(object_file("CSIDriver", "other.example"), "").unwrap();
+
+        let _node = serve(&[]);
+        let source = json!({"name": "data", "csi": {"driver": "other.example"}});
+        apply(&[pod("app", source, IDLE)]);
+        eventually("the pod names the cause", || {
+            ctl("describe pod/app").contains("csidriver/other.example is set aside")
+        });
     });
 }

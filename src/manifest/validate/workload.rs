@@ -83,7 +83,8 @@ fn with_claim_volumes(spec: &StatefulSetSpec) -> PodTemplateSpec {
     let mut template = spec.template.clone();
     let pod = template.spec.get_or_insert_default();
     // The controller sets these.
-    (pod.hostname, pod.subdomain) = (None, None);
+    pod.hostname = None;
+    pod.subdomain = None;
     let volumes = pod.volumes.get_or_insert_default();
     for claim in items(&spec.volume_claim_templates) {
         let name = text_of(&claim.metadata.name).to_owned();

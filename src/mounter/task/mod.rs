@@ -6,29 +6,26 @@
 mod adoption;
 mod dead;
 mod publications;
+mod recovery;
 mod reporter;
+mod startup;
 mod teardown;
 
-use std::collections::BTreeMap;
-use std::future::pending;
-use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::{Instrument, debug};
 
 use super::connections::{Connection, ConnectionId, Connections, Death, Server};
-use super::control::{ControlSocket, Hello};
+use super::control::ControlSocket;
 use super::mounts::{Mounts, Remounted};
 use super::utility::{End, Generation, News, Utility};
 use super::volume::Request;
-use super::{
-    EventKind, Health, Launcher, Origin, Progress, Settings, Volume, VolumeConfig, VolumeSpec,
-};
+use super::{EventKind, Health, Launcher, Origin, Settings, Volume, VolumeConfig, VolumeSpec};
 use crate::backoff::Backoff;
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
@@ -37,16 +34,8 @@ use dead::{DeadConnections, Notice};
 use publications::{Demand, Publications};
 use reporter::Reporter;
 
-/// Between two attempts at a utility that fails, or at a step of the teardown.
+/// The pauses between attempts at a utility that fails, or at a step of the teardown.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
-/// A utility that serves for less than this has ended quickly.
-const QUICK: Duration = Duration::from_secs(1);
-/// After so many quick ends in a row, each start waits until [`QUICK`] has passed.
-const MOST_QUICK_ENDS: u32 = 200;
-/// A step that fails is mostly the first sign of the utility's end, which tells more. That end is
-/// awaited for so long.
-const END_AFTER_FAILURE: Duration = Duration::from_secs(1);
-
 /// The states between the opening of a volume (Preparing or Adopting) and its teardown (Stopping).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -276,118 +265,6 @@ impl<M: Mounts> VolumeTask<M> {
         }
     }
 
-    /// Preparing: makes a new volume's folder.
-    async fn prepare(&mut self, secrets: BTreeMap<String, String>) -> Result<ControlSocket> {
-        self.reporter.hide(secrets.values());
-        self.launcher.record().await?;
-        self.mounts.prepare(secrets).await
-    }
-
-    /// Takes on a supervisor, and gives it the descriptors to hold. Returns those that it held.
-    fn greet(&mut self, hello: Hello) -> BTreeMap<ConnectionId, OwnedFd> {
-        let Hello { supervisor, running, held } = hello;
-        for (id, device) in self.connections.borrow().devices() {
-            let sent = supervisor.send_device(&Message::Hold(id.0), device);
-            sent.or_debug("give a descriptor to the supervisor");
-        }
-        self.last_generation = self.last_generation.max(running.unwrap_or_default());
-        self.utility = match running {
-            Some(generation) => Utility::Running { supervisor, generation },
-            None => Utility::Idle { supervisor },
-        };
-        held
-    }
-
-    async fn launch(&mut self, control: &mut ControlSocket) -> Result<State, Interruption> {
-        match &self.utility {
-            Utility::NoSupervisor => {
-                let hello = self.replace_supervisor(control).await?;
-                self.greet(hello);
-                Ok(State::Launching)
-            }
-            Utility::Running { supervisor, .. } => {
-                supervisor.send(&Message::Kill);
-                match self.during(pending()).await {
-                    Err(Interruption::Ended(End::Exited { .. })) => Ok(State::Launching),
-                    other => other,
-                }
-            }
-            Utility::Idle { supervisor } => {
-                let supervisor = supervisor.clone();
-                // A volume that has been withdrawn meanwhile gets no new utility.
-                self.during(async {}).await?;
-                if self.spec.mode == Mode::Privileged {
-                    self.mounts.clear_utility_mount().await?;
-                }
-                while control.mount_requests.try_recv().is_ok() {}
-                let generation = self.last_generation.next();
-                supervisor.send(&Message::Start(generation.0));
-                self.last_generation = generation;
-                self.utility = Utility::Running { supervisor, generation };
-                let place = self.launcher.describe();
-                self.reporter.waits_for(format_args!("the utility in {place} has not mounted yet"));
-                Ok(State::Starting)
-            }
-        }
-    }
-
-    async fn replace_supervisor(
-        &mut self,
-        control: &mut ControlSocket,
-    ) -> Result<Hello, Interruption> {
-        let launcher = Arc::clone(&self.launcher);
-        self.during(launcher.stop()).await??;
-        while control.hellos.try_recv().is_ok() {}
-        let launching = launcher.launch();
-        self.reporter.waits_for(format_args!("{} has not started yet", launcher.describe()));
-        self.during(launching).await??;
-        let (place, mut known) = (launcher.describe(), None);
-        loop {
-            let next = async {
-                tokio::select! {
-                    biased;
-                    Some(hello) = control.hellos.recv() => Ok(hello),
-                    progress = launcher.progress(known.as_ref()) => Err(progress),
-                }
-            };
-            match self.during(next).await? {
-                Ok(hello) => return Ok(hello),
-                Err(Progress::Lost(how)) => return Err(anyhow!("{place} {how}").into()),
-                Err(Progress::Delayed(cause)) => {
-                    self.reporter.waits_for(format_args!("{place} has not started yet: {cause}"));
-                    known = Some(Progress::Delayed(cause));
-                }
-            }
-        }
-    }
-
-    async fn await_mount(&mut self, control: &mut ControlSocket) -> Result<State, Interruption> {
-        let (mounts, id) =
-            (Arc::clone(&self.mounts), ConnectionId::opened_by(self.last_generation));
-        if self.spec.mode == Mode::Privileged {
-            self.during(mounts.await_utility_mount()).await??;
-            self.add_connection(mounts.anchor_utility_mount(id).await?);
-            return Ok(State::Probing);
-        }
-        let request = self.during(control.next_mount_request()).await??;
-        let mounted = mounts.mount_fuse(id, request.options.clone()).await;
-        let (connection, device) = mounted.inspect_err(|error| request.refuse(error))?;
-        self.add_connection(connection);
-        request.caller.send_device(&Message::Mounted, &device)?;
-        // The supervisor comes last. So if it hands a descriptor to a later process, that one knows
-        // that the utility has it too.
-        let supervisor = self.utility.supervisor().context("the supervisor has gone")?;
-        supervisor.send_device(&Message::Hold(id.0), &device)?;
-        self.connections.send_modify(|it| it.hold(id, device));
-        Ok(State::Probing)
-    }
-
-    async fn probe(&mut self) -> Result<State, Interruption> {
-        let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor()?);
-        self.during(mounts.probe(anchor)).await??;
-        Ok(State::Attaching)
-    }
-
     async fn attach(&mut self) -> Result<State, Interruption> {
         self.utility.tell(&Message::Served);
         self.connections.send_modify(Connections::expose);
@@ -434,67 +311,6 @@ impl<M: Mounts> VolumeTask<M> {
         loop {
             let request = self.during(control.next_mount_request()).await??;
             request.refuse("the volume is mounted already");
-        }
-    }
-
-    async fn pause(&mut self, until: Instant) -> Result<State, Interruption> {
-        match self.during(sleep_until(until)).await {
-            Ok(()) => Ok(State::Launching),
-            // Its failure has been reported already.
-            Err(Interruption::Ended(_)) => Ok(State::Pausing { until }),
-            Err(other) => Err(other),
-        }
-    }
-
-    /// Decides what follows an interruption.
-    async fn recover(&mut self, mut interruption: Interruption) -> Result<State, Stop> {
-        if matches!(interruption, Interruption::Failed(_)) && self.utility.generation().is_some() {
-            let waited = self.during(sleep(END_AFTER_FAILURE)).await;
-            interruption = waited.err().unwrap_or(interruption);
-        }
-        let cause = match interruption {
-            Interruption::Failed(error) => error,
-            Interruption::Ended(end) => self.explain(end),
-            Interruption::Stop(stop) => return Err(stop),
-        };
-        match self.service {
-            Service::Pending => Err(Stop::NeverMounted(cause)),
-            Service::Up { since } => {
-                self.interrupt(&cause).await;
-                self.backoff.reset();
-                self.quick_ends = if since.elapsed() < QUICK { self.quick_ends + 1 } else { 0 };
-                let is_crash_loop = self.quick_ends > MOST_QUICK_ENDS;
-                Ok(if is_crash_loop {
-                    State::Pausing { until: since + QUICK }
-                } else {
-                    State::Launching
-                })
-            }
-            Service::Down { .. } => {
-                self.mark_dead().await;
-                self.reporter.waits_for(&cause);
-                self.report(EventKind::HealingFailed, &cause);
-                Ok(State::Pausing { until: Instant::now() + self.backoff.next() })
-            }
-        }
-    }
-
-    /// Begins an outage.
-    async fn interrupt(&mut self, cause: &Error) {
-        self.service = Service::Down { since: Instant::now() };
-        self.reporter.set_health(Health::Healing(self.reporter.mask(cause)));
-        self.mark_dead().await;
-        self.report(EventKind::Interrupted, cause);
-    }
-
-    fn explain(&self, end: End) -> Error {
-        let End::Exited { status, output } = end else {
-            return anyhow!("{} has ended", self.launcher.describe());
-        };
-        let mounter = &self.spec.mounter;
-        match output.trim() {
-            "" => anyhow!("the utility of Mounter {mounter} ended ({status})"),
-            output => anyhow!("the utility of Mounter {mounter} ended ({status}): {output}"),
         }
     }
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     SELECTED_NODE, annotation, can_provision, candidates, claim_ref, class_name, class_of,
-    is_bound, named_volume, volume_of, waits_for_pod,
+    is_bound, named_volume, place_of, volume_of, waits_for_pod,
 };
 use crate::manifest::{Key, Kind, Resource, selector};
 use crate::node::api_server::ApiServer;
@@ -204,7 +204,13 @@ impl ClaimController {
                 )
             }
             (None, Some(name)) if !name.is_empty() && class_of(store, claim).is_none() => {
+                store.ensure_readable(&Key::new(Kind::StorageClass, "", name))?;
                 format!("{no_match}, and there is no StorageClass {name}; add one of the two")
+            }
+            (None, None) if store.has_set_aside(Kind::StorageClass) => {
+                "a StorageClass that may be the default is set aside; apply it again, or name a \
+                 class in the claim"
+                    .to_owned()
             }
             _ => format!("{no_match}; add one"),
         };
@@ -269,7 +275,7 @@ impl ClaimController {
         } else {
             let node = annotation(claim, SELECTED_NODE);
             let call =
-                Provisioning::prepare((store, &self.drivers), claim, &class, node, volume).await?;
+                Provisioning::prepare(store, &self.drivers, claim, &class, node, volume).await?;
             mark(true)?;
             volume = match call.create().await {
                 Err(error) if !csi::may_have_happened(&error) => {
@@ -309,7 +315,7 @@ impl ClaimController {
             if spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
                 && (is_built_in || is_drivers)
             {
-                csi::delete((store, &self.drivers), &volume, |name| self.nodes.get(name).is_some())
+                csi::delete(store, &self.drivers, &volume, |name| self.nodes.get(name).is_some())
                     .await?;
                 if is_built_in {
                     let (claims, name) = (self.claims_dir.clone(), volume.name().to_owned());
@@ -318,13 +324,7 @@ impl ClaimController {
                 self.api.forget(&volume.key())?;
             } else {
                 store.update(&volume.key(), |volume| set_phase(volume, "Released"))?;
-                let place = spec
-                    .csi
-                    .map(|source| format!("{} of driver {}", source.volume_handle, source.driver));
-                if let Some(place) = place
-                    .or(spec.local.map(|source| source.path))
-                    .filter(|_| is_built_in || is_drivers)
-                {
+                if let Some(place) = place_of(&volume).filter(|_| is_built_in || is_drivers) {
                     report::notice(format_args!(
                         "{}: its reclaim policy keeps the volume {place}",
                         claim.key()

@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use controller::ClaimController;
 
 use super::object::is_deleting;
-use crate::manifest::{Quantity, Resource, selector};
+use crate::manifest::{Key, Kind, Quantity, Resource, selector};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::{local, requested_size};
@@ -25,7 +25,7 @@ const BUILT_IN_CLASS: &str = "standard";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 
 pub fn add_built_in_class(store: &Store) -> Result<()> {
-    if store.get::<StorageClass>("", BUILT_IN_CLASS).is_some() {
+    if store.knows(&Key::new(Kind::StorageClass, "", BUILT_IN_CLASS)) {
         return Ok(());
     }
     let annotations = Some([(IS_DEFAULT.into(), "true".into())].into());
@@ -55,6 +55,10 @@ fn class_name(claim: &Claim) -> Option<&str> {
 fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
     if let Some(name) = class_name(claim) {
         return store.get("", name);
+    }
+    // It may be the default, and another class may delete the data that it would have kept.
+    if store.has_set_aside(Kind::StorageClass) {
+        return None;
     }
     let defaults = store
         .list::<StorageClass>()
@@ -93,6 +97,14 @@ fn named_volume(claim: &Claim) -> Option<&str> {
 
 fn claim_ref(volume: &PersistentVolume) -> Option<&ObjectReference> {
     volume.spec.as_ref()?.claim_ref.as_ref()
+}
+
+/// Returns where a volume's data is, if it is in a folder or with a CSI driver.
+pub fn place_of(volume: &PersistentVolume) -> Option<String> {
+    let spec = volume.spec.as_ref()?;
+    let with_driver =
+        spec.csi.as_ref().map(|csi| format!("{} of driver {}", csi.volume_handle, csi.driver));
+    with_driver.or_else(|| Some(spec.local.as_ref()?.path.clone()))
 }
 
 /// Returns the volume that is bound to a claim, or kept for it.

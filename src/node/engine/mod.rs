@@ -4,6 +4,7 @@ mod mounted;
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -62,7 +63,7 @@ impl Engine {
     pub fn open(root: &Root, folder: Folder, options: &Options, role: Role) -> Result<Arc<Self>> {
         let assemble = || {
             let trace = options.trace_csi.as_deref().map(Trace::create).transpose()?;
-            let mounted = MountedFolder::open(root, folder.clone(), options)?;
+            let mounted = MountedFolder::open(root, folder.clone(), options, &role)?;
             anyhow::Ok(Self::assemble(root, mounted, Drivers::new(trace), options, role))
         };
         let engine = assemble().inspect_err(|_| {
@@ -145,6 +146,7 @@ impl Engine {
                 api: api.clone(),
                 forecast: forecast.clone(),
                 gone: gone.clone(),
+                threads: Default::default(),
             },
             api,
             nodes,
@@ -184,6 +186,17 @@ impl Engine {
         }
     }
 
+    pub fn orphans(&self) -> Orphans<'_> {
+        Orphans {
+            store: &self.api.store,
+            nodes: &self.nodes,
+            containers: &self.pods.containers,
+            network: &self.pods.network,
+            reservations: &self.claims.reservations,
+            are_mounts_intact: self.are_mounts_intact,
+        }
+    }
+
     pub fn request_handler(&self) -> RequestHandler {
         RequestHandler {
             api: self.api.clone(),
@@ -198,15 +211,13 @@ impl Engine {
 
     /// Starts to act on the objects, and goes on in the background.
     pub async fn start(self: &Arc<Self>) -> Result<()> {
+        self.start_with(self.orphans().collect().await?).await
+    }
+
+    /// As [`Self::start`], for a caller that has collected the orphans and chosen among them.
+    pub async fn start_with(self: &Arc<Self>, placeholders: Vec<Pod>) -> Result<()> {
         let (store, drivers) = (&self.api.store, &self.forecast.drivers);
-        let orphans = Orphans {
-            store,
-            nodes: &self.nodes,
-            containers: &self.pods.containers,
-            network: &self.pods.network,
-            reservations: &self.claims.reservations,
-        };
-        orphans.collect(self.are_mounts_intact).await?;
+        placeholders.into_iter().try_for_each(|pod| store.create(pod))?;
         let external = self.extra_mounts.settings().csi_drivers;
         let registered = registration::add_external(drivers, &self.nodes, &external).await;
         let engine = self.clone();
@@ -240,7 +251,13 @@ impl Engine {
 
     /// Removes the mounts and the network. No pod may be running.
     pub fn dismantle(&self) -> Result<()> {
+        self.dismantle_sparing(&[])
+    }
+
+    /// As [`Self::dismantle`]. A throw-away run's folder goes too, but for the `spared` files.
+    pub fn dismantle_sparing(&self, spared: &[PathBuf]) -> Result<()> {
         self.gone.cancel();
+        self.mounters.join();
         let network = self.pods.network.remove();
         for node in self.nodes.iter() {
             self.extra_mounts.release(node)?;
@@ -249,7 +266,7 @@ impl Engine {
         self.folder().unmount()?;
         network?;
         match self.folder().lifetime {
-            NodeLifetime::ThrowAway(_) => self.folder().remove(),
+            NodeLifetime::ThrowAway(_) => self.folder().remove_all_but(spared),
             NodeLifetime::Named(_) | NodeLifetime::Lasting => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::manifest::Kind;
@@ -12,7 +12,8 @@ use crate::node::folder::Folder;
 use crate::node::forecast::Forecast;
 use crate::node::local_node::LocalNode;
 use crate::node::mount_pods::MountPods;
-use crate::node::settings::{Options, Settings};
+use crate::node::role::Role;
+use crate::node::settings::{self, Options, Settings};
 use crate::state::Root;
 use crate::store::Store;
 use crate::volume::escape::Ledger;
@@ -30,12 +31,23 @@ pub struct MountedFolder {
 
 impl MountedFolder {
     /// Mounts the folder, unless an earlier process has mounted it for the same nodes.
-    pub fn open(root: &Root, folder: Folder, options: &Options) -> Result<Self> {
+    pub fn open(root: &Root, folder: Folder, options: &Options, role: &Role) -> Result<Self> {
         let shim = embedded::install(&root.path().join("programs"))?;
         let (earlier, boot) = (Settings::read(&folder)?, folder.boot()?);
         let store = Arc::new(Store::open(folder.objects())?);
         let in_use = boot.is_some() && (has_pods(&store) || folder.has_pods()?);
-        let settings = Settings::resolve(root, &folder, &shim, options, earlier.as_ref(), in_use)?;
+        let mut options = options.clone();
+        if earlier.is_none() && !in_use && options.nodes.is_none() && has_pods(&store) {
+            // On the host's node, the pods of a kind node would get the host's own hostPaths.
+            options.nodes = settings::kind_nodes_with_pods(&folder)?;
+            ensure!(
+                options.nodes.is_none() || matches!(role, Role::Prune),
+                "the pods were on the nodes of a kind config, which is lost with {}; restore that \
+                 file, or give --config again",
+                folder.settings().display()
+            );
+        }
+        let settings = Settings::resolve(root, &folder, &shim, &options, earlier.as_ref(), in_use)?;
 
         let is_same = in_use || earlier.as_ref().is_some_and(|it| it.has_same_nodes(&settings));
         let boot = boot.filter(|_| is_same);

@@ -173,3 +173,27 @@ fn a_deletion_waits_for_the_other_half_of_a_binding_to_be_readable() {
         });
     }
 }
+
+#[test]
+fn no_other_class_stands_in_for_a_default_that_is_set_aside() {
+    let class = json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass",
+        "metadata": {"name": "safe", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
+        "provisioner": "mountlet.dev/local", "reclaimPolicy": "Retain"});
+    let claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "c", "namespace": "n", "annotations": {claims::SELECTED_NODE: local_node::of_host().name}},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}});
+    let scratch = Scratch::new();
+    scratch.with_engine(async |engine| apply(engine, std::slice::from_ref(&class)).await);
+    scratch.damage(Kind::StorageClass);
+    scratch.with_engine(async |engine| {
+        claims::add_built_in_class(&engine.api.store).unwrap();
+        apply(engine, &[claim]).await;
+        let waits = engine.forecast.waits.of(&Key::new(Kind::PersistentVolumeClaim, "n", "c"));
+        assert!(waits[0].1.message.contains("may be the default is set aside"));
+        assert_eq!(scratch.claim_folders(), 0);
+
+        apply(engine, &[class]).await;
+        let volume = engine.api.store.list::<PersistentVolume>()[0].spec.clone().unwrap();
+        assert_eq!(volume.storage_class_name.as_deref(), Some("safe"));
+    });
+}

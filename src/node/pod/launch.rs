@@ -113,7 +113,7 @@ impl Worker {
         for (index, mount) in spec.volume_mounts.iter().flatten().enumerate() {
             let volume = self.volume(&mount.name).context("a volume is not set up")?;
             let plan = sub_path(mount, env).and_then(|sub_path| {
-                Planned::of_volume(files, &volume, mount, &sub_path, (container, index))
+                Planned::of_volume(files, &volume, mount, &sub_path, container, index)
             });
             planned.push(plan.with_context(|| format!("volume {}", mount.name))?);
         }

@@ -219,7 +219,7 @@ impl Worker {
 
     /// Does what can be done without the drivers. The claims stay, as they may still be published.
     async fn give_up(self: &Arc<Self>) {
-        self.context.waits.abandon(scheduler::claims_of(&self.pod()));
+        self.context.waits.abandon(self.context.scheduler.reservations.claims_of(&self.uid));
         let (dir, pin) = (self.dir(), self.network_pin());
         self.context.network.disconnect(&dir, &pin).await.or_warn("disconnect the pod's network");
         let removed = self.blocking(|worker| sandbox::remove(&worker.memory())).await;

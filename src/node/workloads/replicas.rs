@@ -172,11 +172,9 @@ fn give_identity(
     for template in spec.volume_claim_templates.iter().flatten() {
         let claim_name = format!("{}-{name}", template.name());
         if !store.knows(&Key::new(Kind::PersistentVolumeClaim, set.namespace(), &claim_name)) {
-            let (maker, parts) = (
-                Object::StatefulSet(set.clone()),
-                (Some(&template.metadata), template.spec.as_ref()),
-            );
-            let mut claim = template::claim(&maker, parts, claim_name.clone(), owned);
+            let maker = Object::StatefulSet(set.clone());
+            let (metadata, wanted) = (Some(&template.metadata), template.spec.as_ref());
+            let mut claim = template::claim(&maker, metadata, wanted, claim_name.clone(), owned);
             claim
                 .metadata
                 .labels

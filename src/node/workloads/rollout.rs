@@ -98,7 +98,8 @@ fn by_slot(wanted: &Wanted, pods: &[Present]) -> Plan {
             if all_ready || !wanted.ordered {
                 plan.create.push(slot.clone());
             }
-            (all_ready, settled) = (false, false);
+            all_ready = false;
+            settled = false;
             continue;
         };
         let index = surplus.remove(index);

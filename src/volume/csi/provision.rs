@@ -57,7 +57,8 @@ impl Provisioning {
     /// Prepares the CreateVolume call for a claim. `volume` is the PersistentVolume to be, without
     /// a source. `node` is where its pod will run.
     pub async fn prepare(
-        (store, drivers): (&Store, &Drivers),
+        store: &Store,
+        drivers: &Drivers,
         claim: &PersistentVolumeClaim,
         class: &StorageClass,
         node: Option<&str>,
@@ -163,7 +164,8 @@ impl Provisioning {
 }
 
 pub async fn delete(
-    (store, drivers): (&Store, &Drivers),
+    store: &Store,
+    drivers: &Drivers,
     volume: &PersistentVolume,
     is_node: impl Fn(&str) -> bool,
 ) -> Result<()> {

@@ -11,8 +11,8 @@ use super::stage::{self, BLOCK_DIR, Staged};
 use super::{Access, NODE_TIMEOUT, PREFIX, RegisteredPlugin, failed, secrets, settings, sha256};
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
-use crate::manifest::Resource;
 use crate::manifest::mounter::DRIVER;
+use crate::manifest::{Key, Kind, Resource};
 use crate::pending::Awaited;
 use crate::volume::ownership::FsGroup;
 use crate::volume::{Volume, Volumes, downward};
@@ -102,7 +102,7 @@ pub async fn publish_inline(
     };
     let (driver, settings) = find_driver(pod, &source)?;
     let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
-    publish(pod, &source, (&driver, &settings), Staged::default(), attempt).await
+    publish(pod, &source, &driver, &settings, Staged::default(), attempt).await
 }
 
 pub async fn publish_persistent(
@@ -131,7 +131,7 @@ pub async fn publish_persistent(
     let (driver, settings) = find_driver(pod, &source)?;
     let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
     let staged = stage::hold(pod, &source, &volume, &driver).await?;
-    publish(pod, &source, (&driver, &settings), staged, attempt).await
+    publish(pod, &source, &driver, &settings, staged, attempt).await
 }
 
 /// Finds a volume's driver and its settings. It refuses a driver whose CSIDriver object does not
@@ -141,6 +141,8 @@ fn find_driver(
     source: &Source,
 ) -> Result<(std::sync::Arc<RegisteredPlugin>, CSIDriverSpec)> {
     let (name, wanted) = (&source.driver, source.lifecycle());
+    // The defaults would not do in its place: they change the owner of every file, for one.
+    pod.node.store.ensure_readable(&Key::new(Kind::CSIDriver, "", name))?;
     let (driver, settings) =
         (pod.node.drivers.get(&pod.node.name, name), settings(&pod.node.store, name));
     if settings.is_none() && source.inline {
@@ -176,7 +178,8 @@ fn parent_folder(pod: &Volumes, block: bool) -> PathBuf {
 async fn publish(
     pod: &Volumes,
     source: &Source,
-    (driver, settings): (&RegisteredPlugin, &CSIDriverSpec),
+    driver: &RegisteredPlugin,
+    settings: &CSIDriverSpec,
     staged: Staged,
     attempt: Attempt,
 ) -> Result<Volume> {
@@ -310,6 +313,12 @@ fn ensure_arrived(driver: &str, real: &Path, seen_by_driver: &Path) -> Result<()
 fn forget(folder: &Path, target: &Path) -> Result<()> {
     remove::tree(target)?;
     remove::tree(folder)
+}
+
+/// Returns the driver that may have published the volume in this folder of a pod.
+pub fn driver_at(folder: &Path) -> Option<String> {
+    // The unpublish reports a record that cannot be read.
+    Some(state::record::read::<VolData>(&folder.join(VOL_DATA), "").ok()??.driver_name)
 }
 
 /// Undoes all that the pod's folder records. A volume that fails holds up no other.

@@ -94,8 +94,8 @@ pub async fn hold(
         let notes = node.files.create_dir(&notes_dir(pod), 0o750)?;
         record::write(&notes.join(&source.name), &on_node.identity, node.keep)?;
         if on_node.record.name.is_empty() {
-            (on_node.record.name, on_node.record.block) =
-                (source.name.clone(), source.access.block);
+            on_node.record.name = source.name.clone();
+            on_node.record.block = source.access.block;
         }
         on_node.write_vol_data()?;
         on_node.save()?;

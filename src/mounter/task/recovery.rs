@@ -1,0 +1,82 @@
+//! What follows a failed step or the utility's end: a new start, a pause, or the volume's end.
+
+use std::time::Duration;
+
+use anyhow::{Error, anyhow};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Interruption, Service, State, Stop, VolumeTask};
+use crate::mounter::mounts::Mounts;
+use crate::mounter::utility::End;
+use crate::mounter::{EventKind, Health};
+
+/// The time within which a utility's end counts as quick.
+const QUICK: Duration = Duration::from_secs(1);
+/// How many quick ends in a row are healed at once. After that, starts are [`QUICK`] apart.
+const MOST_QUICK_ENDS: u32 = 200;
+/// How long the utility's end is awaited after a step has failed. The failure is mostly the first
+/// sign of that end, which tells more.
+const END_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+impl<M: Mounts> VolumeTask<M> {
+    pub(super) async fn pause(&mut self, until: Instant) -> Result<State, Interruption> {
+        match self.during(sleep_until(until)).await {
+            Ok(()) => Ok(State::Launching),
+            // Its failure has been reported already.
+            Err(Interruption::Ended(_)) => Ok(State::Pausing { until }),
+            Err(other) => Err(other),
+        }
+    }
+
+    /// Decides what follows an interruption.
+    pub(super) async fn recover(&mut self, mut interruption: Interruption) -> Result<State, Stop> {
+        if matches!(interruption, Interruption::Failed(_)) && self.utility.generation().is_some() {
+            let waited = self.during(sleep(END_AFTER_FAILURE)).await;
+            interruption = waited.err().unwrap_or(interruption);
+        }
+        let cause = match interruption {
+            Interruption::Failed(error) => error,
+            Interruption::Ended(end) => self.explain(end),
+            Interruption::Stop(stop) => return Err(stop),
+        };
+        match self.service {
+            Service::Pending => Err(Stop::NeverMounted(cause)),
+            Service::Up { since } => {
+                self.interrupt(&cause).await;
+                self.backoff.reset();
+                self.quick_ends = if since.elapsed() < QUICK { self.quick_ends + 1 } else { 0 };
+                let is_crash_loop = self.quick_ends > MOST_QUICK_ENDS;
+                Ok(if is_crash_loop {
+                    State::Pausing { until: since + QUICK }
+                } else {
+                    State::Launching
+                })
+            }
+            Service::Down { .. } => {
+                self.mark_dead().await;
+                self.reporter.waits_for(&cause);
+                self.report(EventKind::HealingFailed, &cause);
+                Ok(State::Pausing { until: Instant::now() + self.backoff.next() })
+            }
+        }
+    }
+
+    /// Begins an outage.
+    pub(super) async fn interrupt(&mut self, cause: &Error) {
+        self.service = Service::Down { since: Instant::now() };
+        self.reporter.set_health(Health::Healing(self.reporter.mask(cause)));
+        self.mark_dead().await;
+        self.report(EventKind::Interrupted, cause);
+    }
+
+    pub(super) fn explain(&self, end: End) -> Error {
+        let End::Exited { status, output } = end else {
+            return anyhow!("{} has ended", self.launcher.describe());
+        };
+        let mounter = &self.spec.mounter;
+        match output.trim() {
+            "" => anyhow!("the utility of Mounter {mounter} ended ({status})"),
+            output => anyhow!("the utility of Mounter {mounter} ended ({status}): {output}"),
+        }
+    }
+}

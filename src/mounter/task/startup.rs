@@ -1,0 +1,141 @@
+//! The states that lead to a mount which answers: Preparing, Launching, Starting and Probing.
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::{Interruption, State, VolumeTask};
+use crate::log::OrLog;
+use crate::manifest::mounter::Mode;
+use crate::mounter::Progress;
+use crate::mounter::connections::ConnectionId;
+use crate::mounter::control::{ControlSocket, Hello};
+use crate::mounter::mounts::Mounts;
+use crate::mounter::utility::{End, Utility};
+use crate::protocol::Message;
+
+impl<M: Mounts> VolumeTask<M> {
+    /// Makes a new volume's folder. This is the state Preparing.
+    pub(super) async fn prepare(
+        &mut self,
+        secrets: BTreeMap<String, String>,
+    ) -> Result<ControlSocket> {
+        self.reporter.hide(secrets.values());
+        self.launcher.record().await?;
+        self.mounts.prepare(secrets).await
+    }
+
+    /// Takes on a supervisor, and gives it the descriptors to hold. Returns those that it held.
+    pub(super) fn greet(&mut self, hello: Hello) -> BTreeMap<ConnectionId, OwnedFd> {
+        let Hello { supervisor, running, held } = hello;
+        for (id, device) in self.connections.borrow().devices() {
+            let sent = supervisor.send_device(&Message::Hold(id.0), device);
+            sent.or_debug("give a descriptor to the supervisor");
+        }
+        self.last_generation = self.last_generation.max(running.unwrap_or_default());
+        self.utility = match running {
+            Some(generation) => Utility::Running { supervisor, generation },
+            None => Utility::Idle { supervisor },
+        };
+        held
+    }
+
+    pub(super) async fn launch(
+        &mut self,
+        control: &mut ControlSocket,
+    ) -> Result<State, Interruption> {
+        match &self.utility {
+            Utility::NoSupervisor => {
+                let hello = self.replace_supervisor(control).await?;
+                self.greet(hello);
+                Ok(State::Launching)
+            }
+            Utility::Running { supervisor, .. } => {
+                supervisor.send(&Message::Kill);
+                match self.during(pending()).await {
+                    Err(Interruption::Ended(End::Exited { .. })) => Ok(State::Launching),
+                    other => other,
+                }
+            }
+            Utility::Idle { supervisor } => {
+                let supervisor = supervisor.clone();
+                // A volume that has been withdrawn meanwhile gets no new utility.
+                self.during(async {}).await?;
+                if self.spec.mode == Mode::Privileged {
+                    self.mounts.clear_utility_mount().await?;
+                }
+                while control.mount_requests.try_recv().is_ok() {}
+                let generation = self.last_generation.next();
+                supervisor.send(&Message::Start(generation.0));
+                self.last_generation = generation;
+                self.utility = Utility::Running { supervisor, generation };
+                let place = self.launcher.describe();
+                self.reporter.waits_for(format_args!("the utility in {place} has not mounted yet"));
+                Ok(State::Starting)
+            }
+        }
+    }
+
+    async fn replace_supervisor(
+        &mut self,
+        control: &mut ControlSocket,
+    ) -> Result<Hello, Interruption> {
+        let launcher = Arc::clone(&self.launcher);
+        self.during(launcher.stop()).await??;
+        while control.hellos.try_recv().is_ok() {}
+        let launching = launcher.launch();
+        self.reporter.waits_for(format_args!("{} has not started yet", launcher.describe()));
+        self.during(launching).await??;
+        let (place, mut known) = (launcher.describe(), None);
+        loop {
+            let next = async {
+                tokio::select! {
+                    biased;
+                    Some(hello) = control.hellos.recv() => Ok(hello),
+                    progress = launcher.progress(known.as_ref()) => Err(progress),
+                }
+            };
+            match self.during(next).await? {
+                Ok(hello) => return Ok(hello),
+                Err(Progress::Lost(how)) => return Err(anyhow!("{place} {how}").into()),
+                Err(Progress::Delayed(cause)) => {
+                    self.reporter.waits_for(format_args!("{place} has not started yet: {cause}"));
+                    known = Some(Progress::Delayed(cause));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn await_mount(
+        &mut self,
+        control: &mut ControlSocket,
+    ) -> Result<State, Interruption> {
+        let (mounts, id) =
+            (Arc::clone(&self.mounts), ConnectionId::opened_by(self.last_generation));
+        if self.spec.mode == Mode::Privileged {
+            self.during(mounts.await_utility_mount()).await??;
+            self.add_connection(mounts.anchor_utility_mount(id).await?);
+            return Ok(State::Probing);
+        }
+        let request = self.during(control.next_mount_request()).await??;
+        let mounted = mounts.mount_fuse(id, request.options.clone()).await;
+        let (connection, device) = mounted.inspect_err(|error| request.refuse(error))?;
+        self.add_connection(connection);
+        request.caller.send_device(&Message::Mounted, &device)?;
+        // The supervisor comes last. So if it hands a descriptor to a later process, that one knows
+        // that the utility has it too.
+        let supervisor = self.utility.supervisor().context("the supervisor has gone")?;
+        supervisor.send_device(&Message::Hold(id.0), &device)?;
+        self.connections.send_modify(|it| it.hold(id, device));
+        Ok(State::Probing)
+    }
+
+    pub(super) async fn probe(&mut self) -> Result<State, Interruption> {
+        let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor()?);
+        self.during(mounts.probe(anchor)).await??;
+        Ok(State::Attaching)
+    }
+}
