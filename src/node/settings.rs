@@ -13,7 +13,6 @@ use crate::container::Runtime;
 use crate::linux::mount;
 use crate::manifest::kind_config::{ExtraMount, KindNode};
 use crate::state::{self, Root, record};
-use crate::volume::KUBELET_DIR;
 
 /// The folder of the node that shows the host's files.
 const HOST_FOLDER: &str = "host";
@@ -143,16 +142,11 @@ impl Settings {
     }
 }
 
-/// Returns the kind nodes whose folders show that they had pods, if there are any.
-pub fn kind_nodes_with_pods(folder: &Folder) -> Result<Option<Vec<KindNode>>> {
-    let mut nodes = Vec::new();
-    for path in state::list(&folder.nodes())? {
-        let pods = path.join(KUBELET_DIR.trim_start_matches('/')).join("pods");
-        if !path.ends_with(HOST_FOLDER) && !state::list(&pods)?.is_empty() {
-            nodes.push(bare_node(name_of(&path)));
-        }
-    }
-    Ok(Some(nodes).filter(|nodes| !nodes.is_empty()))
+/// Returns the kind nodes that have a folder, if there are any and the settings are set aside.
+pub fn lost_kind_nodes(folder: &Folder) -> Result<Option<Vec<KindNode>>> {
+    let names = state::list(&folder.nodes())?.into_iter().map(|path| name_of(&path));
+    let nodes: Vec<_> = names.filter(|name| name != HOST_FOLDER).map(bare_node).collect();
+    Ok((!nodes.is_empty() && record::aside(&folder.settings()).exists()).then_some(nodes))
 }
 
 fn name_of(folder: &Path) -> String {

@@ -76,9 +76,14 @@ pub fn read_or_set_aside<T: DeserializeOwned>(path: &Path, consequence: &str) ->
 
 /// Gives a record a name under which nothing reads it, and returns that.
 pub fn rename_aside(path: &Path) -> Result<PathBuf> {
-    let kept = path.with_added_extension("unreadable");
+    let kept = aside(path);
     fs::rename(path, &kept).with_context(|| format!("cannot rename {}", path.display()))?;
     Ok(kept)
+}
+
+/// Returns the name that [`rename_aside`] gives a record.
+pub fn aside(path: &Path) -> PathBuf {
+    path.with_added_extension("unreadable")
 }
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T, Fault> {

@@ -14,7 +14,7 @@ use crate::node::local_node::LocalNode;
 use crate::node::mount_pods::MountPods;
 use crate::node::role::Role;
 use crate::node::settings::{self, Options, Settings};
-use crate::state::Root;
+use crate::state::{Root, record};
 use crate::store::Store;
 use crate::volume::escape::Ledger;
 use crate::volume::{NodeFiles, VolumeContext};
@@ -39,12 +39,12 @@ impl MountedFolder {
         let mut options = options.clone();
         if earlier.is_none() && !in_use && options.nodes.is_none() && has_pods(&store) {
             // On the host's node, the pods of a kind node would get the host's own hostPaths.
-            options.nodes = settings::kind_nodes_with_pods(&folder)?;
+            options.nodes = settings::lost_kind_nodes(&folder)?;
             ensure!(
                 options.nodes.is_none() || matches!(role, Role::Prune),
-                "the pods were on the nodes of a kind config, which is lost with {}; restore that \
-                 file, or give --config again",
-                folder.settings().display()
+                "the pods may belong to kind nodes, whose settings cannot be read; give --config \
+                 again, or remove {} if none was in use",
+                record::aside(&folder.settings()).display()
             );
         }
         let settings = Settings::resolve(root, &folder, &shim, &options, earlier.as_ref(), in_use)?;
