@@ -123,8 +123,11 @@ impl Store {
     /// name.
     pub async fn pull(&self, reference: &str) -> Result<String> {
         let reference: Reference = reference.parse()?;
-        let pulled = self.pull_reference(&reference, &[]).await;
-        pulled.with_context(|| format!("cannot pull {reference}"))?;
+        let pull = async {
+            require_root()?;
+            self.pull_reference(&reference, &[]).await
+        };
+        pull.await.with_context(|| format!("cannot pull {reference}"))?;
         Ok(reference.to_string())
     }
 }

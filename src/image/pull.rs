@@ -38,7 +38,6 @@ impl Store {
             reference.registry != LOCAL_ONLY,
             "{LOCAL_ONLY}/ names no registry; add the image with `mountlet image load FILE`"
         );
-        super::require_root()?;
         let mut registry = Registry::connect(reference).await?;
         let (name, secrets) = (reference.clone(), pull_secrets.to_vec());
         let candidates = spawn_blocking(move || credentials::candidates(&name, &secrets)).await?;
