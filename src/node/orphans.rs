@@ -34,19 +34,21 @@ impl Orphans<'_> {
     /// which begins when that is added to the store.
     pub async fn collect(&self) -> Result<Vec<Pod>> {
         let (pods, mut placeholders) = (self.store.list::<Pod>(), Vec::new());
+        // Any orphan may be a pod whose record cannot be read, and then it goes on as it is.
+        let may_be_set_aside = self.store.has_set_aside(Kind::Pod);
         for dir in state::list(&self.containers.folder.pods())? {
             let uid = dir.file_name().unwrap_or_default().to_string_lossy();
             if pods.iter().any(|pod| pod.uid() == uid) {
                 continue;
             }
-            // It may be a pod whose record cannot be read, and then it goes on as it is.
-            let may_be_set_aside = self.store.has_set_aside(Kind::Pod);
             if !self.are_mounts_intact && !may_be_set_aside {
                 self.remove(&uid, pods.is_empty()).await?;
                 continue;
             }
-            let placeholder = self.placeholder(&uid)?;
-            self.reserve_claims(&placeholder)?;
+            let node = self.nodes.iter().find(|node| kubelet_pod_dir(node, &uid).exists());
+            let folders = node.map_or(Ok(Vec::new()), |node| volume_folders(node, &uid))?;
+            let placeholder = self.placeholder(&uid, node, &folders);
+            self.reserve_claims(&placeholder, &folders);
             if !may_be_set_aside {
                 // The user has given its record up. Its drivers may be here, and get their calls.
                 placeholders.push(placeholder);
@@ -57,11 +59,9 @@ impl Orphans<'_> {
 
     /// Returns a deleted pod with what the disk shows of an orphan: its containers, and the volumes
     /// that others serve. That is enough to stop it and to tear it down.
-    fn placeholder(&self, uid: &str) -> Result<Pod> {
-        let node = self.nodes.iter().find(|node| kubelet_pod_dir(node, uid).exists());
+    fn placeholder(&self, uid: &str, node: Option<&LocalNode>, folders: &[PathBuf]) -> Pod {
         let node = node.or(self.nodes.iter().next());
-        let folders = node.map(|node| volume_folders(node, uid)).transpose()?;
-        let volumes = folders.iter().flatten().filter_map(|folder| served_volume(folder));
+        let volumes = folders.iter().filter_map(|folder| served_volume(folder));
         let names: BTreeSet<_> =
             self.containers.starts_of(uid).into_iter().map(|(name, _)| name).collect();
         let containers = names.into_iter().map(|name| Container { name, ..Default::default() });
@@ -79,12 +79,12 @@ impl Orphans<'_> {
             deletion_timestamp: Some(store::now()),
             ..Default::default()
         };
-        Ok(Pod { metadata, spec: Some(spec), status: None })
+        Pod { metadata, spec: Some(spec), status: None }
     }
 
     /// Keeps the claims that an orphan has mounted from being released, or given to another pod.
-    fn reserve_claims(&self, orphan: &Pod) -> Result<()> {
-        let Some(node) = self.nodes.of(orphan) else { return Ok(()) };
+    fn reserve_claims(&self, orphan: &Pod, folders: &[PathBuf]) {
+        let Some(node) = self.nodes.of(orphan) else { return };
         let (uid, node_name) = (orphan.uid().to_owned(), node.name().to_owned());
         let holder = Holder { pod: orphan.key(), uid, node: node_name };
         // A claim's folder has the name of its PersistentVolume.
@@ -94,10 +94,9 @@ impl Orphans<'_> {
             let (namespace, name) = (claim.namespace.as_ref()?, claim.name.as_ref()?);
             Some(Key::new(Kind::PersistentVolumeClaim, namespace, name))
         };
-        for claim in volume_folders(node, orphan.uid())?.iter().filter_map(claim_at) {
+        for claim in folders.iter().filter_map(claim_at) {
             self.reservations.reserve(Reserved::Claim(claim), &holder);
         }
-        Ok(())
     }
 
     /// Removes what is left of a run's pod whose object went with its mounts, as in a reboot.
