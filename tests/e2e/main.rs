@@ -8,6 +8,7 @@ mod completions;
 mod conformance;
 mod crash;
 mod csi;
+mod csi_faults;
 mod csi_kubelet;
 mod docs;
 mod doctor;
