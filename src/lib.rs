@@ -15,6 +15,7 @@ mod diagnose;
 mod driver;
 mod embedded;
 mod executor;
+mod fuse;
 mod image;
 mod linux;
 mod log;
@@ -41,6 +42,10 @@ pub mod internal {
 
     pub mod diagnose {
         pub use crate::diagnose::model;
+    }
+
+    pub mod fuse {
+        pub use crate::fuse::*;
     }
 
     pub mod image {
