@@ -2,21 +2,29 @@
 
 use std::env;
 use std::error::Error;
+use std::ffi::OsStr;
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const PROTOCOL: &str = "src/protocol.rs";
+/// The modules that the program shares with the library: each one's name, root and sources.
+const SHARED: [(&str, &str, &str); 2] =
+    [("protocol", "src/protocol.rs", "src/protocol.rs"), ("fuse", "src/fuse/mod.rs", "src/fuse")];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=embedded");
-    println!("cargo::rerun-if-changed={PROTOCOL}");
     println!("cargo::rustc-check-cfg=cfg(standalone)");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let (protocol, program) = (out.join("libprotocol.rlib"), out.join("embedded"));
-    compile(&[PROTOCOL, "--crate-type=rlib"], &protocol)?;
-    let protocol = format!("--extern=protocol={}", protocol.display());
-    let main = ["embedded/main.rs", "--crate-name=mountlet_shim", "--cfg=standalone", &protocol];
+    let mut main = ["embedded/main.rs", "--crate-name=mountlet_shim", "--cfg=standalone"]
+        .map(String::from)
+        .to_vec();
+    for (name, root, sources) in SHARED {
+        println!("cargo::rerun-if-changed={sources}");
+        let library = out.join(format!("lib{name}.rlib"));
+        compile(&[root, "--crate-type=rlib", "--crate-name", name], &library)?;
+        main.push(format!("--extern={name}={}", library.display()));
+    }
+    let program = out.join("embedded");
     compile(&main, &program)?;
     let mut hash = DefaultHasher::new();
     hash.write(&std::fs::read(&program)?);
@@ -24,12 +32,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn compile(arguments: &[&str], output: &Path) -> Result<(), Box<dyn Error>> {
+fn compile(arguments: &[impl AsRef<OsStr>], output: &Path) -> Result<(), Box<dyn Error>> {
     let mut rustc = Command::new(env::var("RUSTC")?);
     rustc.args(arguments).args(["--edition=2024", "--target", &env::var("TARGET")?]);
     rustc.args([
         "-Ctarget-feature=+crt-static",
-        "-Copt-level=s",
+        "-Copt-level=2",
         "-Cpanic=abort",
         "-Cstrip=symbols",
     ]);

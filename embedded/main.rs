@@ -1,12 +1,16 @@
 //! The small static program that mountlet carries inside its own binary.
 //!
 //! It does the jobs that outlive mountlet or run where mountlet's libraries are not. `build.rs`
-//! compiles it with `rustc` alone, so it uses no crates. It shares only `src/protocol.rs`.
+//! compiles it with `rustc` alone, so it uses no crates. It shares only `src/protocol.rs` and
+//! `src/fuse/`.
 
 mod driver;
 mod fusermount;
+mod lifeline;
 mod log;
 mod monitor;
+mod relay;
+mod seccomp;
 mod socket;
 mod supervisor;
 mod sys;
@@ -17,9 +21,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 #[cfg(standalone)]
-use ::protocol;
+use ::{fuse, protocol};
 #[cfg(not(standalone))]
-use mountlet::internal::protocol;
+use mountlet::internal::{fuse, protocol};
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
@@ -29,6 +33,7 @@ fn main() -> ExitCode {
             fusermount::main(&arguments)
         }
         Some((job, rest)) if job == "supervise" => supervisor::main(rest),
+        Some((job, rest)) if job == "relay" => relay::main(rest),
         Some((job, rest)) if job == "monitor" => monitor::main(rest),
         Some((job, _)) if job == "pause" => pause(),
         Some((job, _)) if job == "true" => Ok(()),

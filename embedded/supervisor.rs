@@ -14,6 +14,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::driver::{Absent, Driver};
+use crate::lifeline::Lifeline;
 use crate::protocol::{FOLDER, MOUNT_POINT, Message, SECRETS};
 use crate::sys;
 use crate::utility::Utility;
@@ -39,6 +40,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         signals: sys::signals_as_file()?,
         driver: Driver::connect(),
         utility: None,
+        is_relayed: false,
         is_starting: false,
         held: BTreeMap::new(),
         unserved_since: Instant::now(),
@@ -62,6 +64,7 @@ struct Supervisor<'a> {
     signals: File,
     driver: Result<Driver, Absent>,
     utility: Option<Utility>,
+    is_relayed: bool,
     is_starting: bool,
     held: BTreeMap<u32, OwnedFd>,
     unserved_since: Instant,
@@ -82,7 +85,8 @@ impl Supervisor<'_> {
             Ok(driver) => (Some(driver.fd()), None),
             Err(absent) => (absent.fd(), absent.patience()),
         };
-        let limit = patience.into_iter().chain(is_deserted.then_some(left)).min();
+        let draining = self.utility.as_ref().and_then(Utility::patience);
+        let limit = [patience, draining, is_deserted.then_some(left)].into_iter().flatten().min();
         let fds = self.utility.iter().flat_map(Utility::fds).chain([self.signals.as_fd()]);
         let ready = sys::ready(fds.chain(driver), limit)?;
         Ok(driver.is_none_or(|driver| ready.contains(&driver.as_raw_fd())))
@@ -109,7 +113,11 @@ impl Supervisor<'_> {
                 }
             }
             (Some(Message::Kill), Some(utility)) => utility.kill(),
-            (Some(Message::Finish), Some(utility)) => utility.forget_servers(),
+            (Some(Message::Finish), Some(utility)) => utility.finish(),
+            (Some(Message::Relayed), _) => self.is_relayed = true,
+            (Some(Message::Lifeline(socket)), Some(utility)) => {
+                utility.lifeline = fd.map(|line| Lifeline::new(line, socket));
+            }
             _ => {}
         }
     }
@@ -134,7 +142,7 @@ impl Supervisor<'_> {
     }
 
     fn start(&mut self, generation: u32) {
-        match Utility::start(generation, self.command, self.environment()) {
+        match Utility::start(generation, self.command, self.environment(), self.is_relayed) {
             Ok(utility) => (self.utility, self.is_starting) = (Some(utility), true),
             Err(error) => {
                 let reason = format!("cannot run {}: {error}", self.command.0.display());

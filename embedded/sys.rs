@@ -23,11 +23,13 @@ const WEXITED: c_int = 4;
 const WNOWAIT: c_int = 0x100_0000;
 const P_ALL: c_int = 0;
 const IN_MOVED_TO: u32 = 0x80;
-const POLLIN: c_short = 1;
+pub const POLLIN: c_short = 1;
+pub const POLLOUT: c_short = 4;
 const F_SETFL: c_int = 4;
 const O_NONBLOCK: c_int = 0o4000;
 pub const O_CLOEXEC: c_int = 0o2000000;
 const PR_SET_CHILD_SUBREAPER: c_int = 36;
+const PR_SET_NO_NEW_PRIVS: c_int = 38;
 const SYS_RT_SIGACTION: c_long = match () {
     () if cfg!(target_arch = "x86_64") => 13,
     () if cfg!(target_arch = "powerpc64") => 173,
@@ -38,11 +40,19 @@ const SYS_PIDFD_OPEN: c_long = 434;
 const SYS_CLOSE_RANGE: c_long = 436;
 const SYS_PIDFD_GETFD: c_long = 438;
 
+/// A descriptor to wait for.
 #[repr(C)]
-struct PollFd {
+pub struct PollFd {
     fd: c_int,
     events: c_short,
-    revents: c_short,
+    pub revents: c_short,
+}
+
+impl PollFd {
+    /// Without a descriptor, it is never ready.
+    pub fn new(fd: Option<BorrowedFd<'_>>, events: c_short) -> Self {
+        Self { fd: fd.map_or(-1, |fd| fd.as_raw_fd()), events, revents: 0 }
+    }
 }
 
 #[repr(C)]
@@ -51,8 +61,8 @@ struct SignalSet([u64; 16]);
 unsafe extern "C" {
     safe fn setsid() -> c_int;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
-    fn syscall(number: c_long, ...) -> c_long;
-    fn prctl(option: c_int, ...) -> c_int;
+    pub fn syscall(number: c_long, ...) -> c_long;
+    pub fn prctl(option: c_int, ...) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn signal(signal: c_int, handler: usize) -> usize;
     fn sigprocmask(how: c_int, set: &SignalSet, old: Option<&mut SignalSet>) -> c_int;
@@ -84,6 +94,13 @@ pub fn listener_on_stdin() -> io::Result<UnixListener> {
 pub fn adopt_orphans() -> io::Result<()> {
     // SAFETY: this option takes one integer.
     checked(unsafe { prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong) }).map(drop)
+}
+
+/// Makes sure that no program gives this process more privileges than it has.
+pub fn renounce_privileges() -> io::Result<()> {
+    let (on, unused): (c_ulong, c_ulong) = (1, 0);
+    // SAFETY: this option takes integers.
+    checked(unsafe { prctl(PR_SET_NO_NEW_PRIVS, on, unused, unused, unused) }).map(drop)
 }
 
 pub fn reap_children_unseen() {
@@ -129,14 +146,19 @@ pub fn ready<'a>(
     fds: impl IntoIterator<Item = BorrowedFd<'a>>,
     limit: Option<Duration>,
 ) -> io::Result<Vec<RawFd>> {
-    let entry = |fd: BorrowedFd<'_>| PollFd { fd: fd.as_raw_fd(), events: POLLIN, revents: 0 };
-    let mut fds: Vec<PollFd> = fds.into_iter().map(entry).collect();
+    let mut fds: Vec<_> = fds.into_iter().map(|fd| PollFd::new(Some(fd), POLLIN)).collect();
+    wait(&mut fds, limit)?;
+    Ok(fds.iter().filter(|entry| entry.revents != 0).map(|entry| entry.fd).collect())
+}
+
+/// Sleeps until one of `fds` is ready, for at most `limit`.
+pub fn wait(fds: &mut [PollFd], limit: Option<Duration>) -> io::Result<()> {
     let milliseconds = |limit: Duration| limit.as_micros().div_ceil(1000).try_into();
     let timeout = limit.map_or(-1, |limit| milliseconds(limit).unwrap_or(c_int::MAX));
     // SAFETY: the pointer and the count describe `fds`.
     match checked(unsafe { poll(fds.as_mut_ptr(), fds.len() as c_ulong, timeout) }) {
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
-        _ => Ok(fds.iter().filter(|entry| entry.revents != 0).map(|entry| entry.fd).collect()),
+        _ => Ok(()),
     }
 }
 

@@ -7,8 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
-use crate::sys;
+use crate::lifeline::Lifeline;
+use crate::{seccomp, sys};
 
 const TAIL_BYTES: usize = 2 << 10;
 
@@ -22,9 +24,11 @@ pub struct Utility {
     tail: Vec<u8>,
     /// A pidfd for each process that has the FUSE descriptor.
     servers: Vec<OwnedFd>,
+    pub lifeline: Option<Lifeline>,
     /// The pod's count of OOM kills when this run started.
     memory_kills: u64,
     is_doomed: bool,
+    is_finishing: bool,
     is_terminating: bool,
 }
 
@@ -33,12 +37,16 @@ impl Utility {
         generation: u32,
         (program, arguments): (&OsString, &[OsString]),
         environment: Vec<(OsString, OsString)>,
+        is_relayed: bool,
     ) -> io::Result<Self> {
         let (output, writer) = io::pipe()?;
         sys::set_nonblocking(&output)?;
         let mut command = Command::new(program);
         command.args(arguments).envs(environment);
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        if is_relayed {
+            seccomp::forbid_spliced_replies(&mut command);
+        }
         let memory_kills = memory_kills();
         let main = sys::unblocking_signals(&mut command).spawn()?.id();
         let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
@@ -50,14 +58,22 @@ impl Utility {
             output,
             tail,
             servers,
+            lifeline: None,
             memory_kills,
             is_doomed,
+            is_finishing: false,
             is_terminating,
         })
     }
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.output.iter().map(AsFd::as_fd).chain(self.servers.iter().map(AsFd::as_fd))
+        let own = self.output.iter().map(AsFd::as_fd).chain(self.servers.iter().map(AsFd::as_fd));
+        own.chain(self.lifeline.as_ref().and_then(Lifeline::fd))
+    }
+
+    /// Returns how long the supervisor may sleep before [`Utility::reap`] has something to do.
+    pub fn patience(&self) -> Option<Duration> {
+        self.lifeline.as_ref()?.patience()
     }
 
     /// Passes some output on to the pod's log. Returns whether there was any.
@@ -93,18 +109,21 @@ impl Utility {
     /// may outlive them. Returns a copy of their descriptor, where that is allowed.
     pub fn watch_servers(&mut self) -> Option<OwnedFd> {
         self.servers.clear();
-        let mut device = None;
+        let socket = self.lifeline.as_ref().map(|it| format!("socket:[{}]", it.socket));
+        let (file, mut device) = (socket.as_deref().unwrap_or("dev/fuse"), None);
         for pid in processes().filter(|&pid| pid != std::process::id()) {
-            if let (Some(number), Ok(server)) = (fuse_descriptor(pid), sys::open_process(pid)) {
+            if let (Some(number), Ok(server)) = (descriptor_of(pid, file), sys::open_process(pid)) {
                 device = device.or_else(|| sys::copy_descriptor(&server, number).ok());
                 self.servers.push(server);
             }
         }
-        device
+        device.filter(|_| socket.is_none())
     }
 
-    pub fn forget_servers(&mut self) {
+    /// Lets the utility take its time, as its volume is being unmounted.
+    pub fn finish(&mut self) {
         self.servers.clear();
+        self.is_finishing = true;
     }
 
     pub fn kill(&mut self) {
@@ -113,13 +132,23 @@ impl Utility {
 
     pub fn terminate(&mut self) {
         self.is_terminating = true;
-        signal_descendants(sys::SIGTERM);
+        match &mut self.lifeline {
+            Some(lifeline) if !self.is_finishing => {
+                // What runs beside the server may be storing its data.
+                self.servers.clear();
+                lifeline.ask_for_drain();
+            }
+            _ => signal_descendants(sys::SIGTERM),
+        }
     }
 
     /// Reaps the utility's processes, and returns how it ended once none of them is left.
     pub fn reap(&mut self) -> Option<ExitStatus> {
+        if self.lifeline.as_mut().is_some_and(Lifeline::has_run_out) {
+            signal_descendants(sys::SIGTERM);
+        }
         let servers = self.servers.iter().map(AsFd::as_fd);
-        if sys::ready(servers, Some(std::time::Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
+        if sys::ready(servers, Some(Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
             self.watch_servers();
             self.is_doomed |= self.servers.is_empty();
         }
@@ -171,8 +200,9 @@ fn signal_descendants(signal: u8) {
     }
 }
 
-fn fuse_descriptor(pid: u32) -> Option<i32> {
-    let is_fuse = |link: &Path| link.read_link().is_ok_and(|file| file.ends_with("dev/fuse"));
+/// Returns the number under which a process has open a file whose name ends with `name`.
+fn descriptor_of(pid: u32, name: &str) -> Option<i32> {
+    let is_it = |link: &Path| link.read_link().is_ok_and(|file| file.ends_with(name));
     let mut entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
-    entries.find(|entry| is_fuse(&entry.path()))?.file_name().to_str()?.parse().ok()
+    entries.find(|entry| is_it(&entry.path()))?.file_name().to_str()?.parse().ok()
 }

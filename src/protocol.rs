@@ -1,8 +1,8 @@
-//! What the Mounter core and a supervisor say to each other on the control socket.
+//! What the Mounter core says with a supervisor on the control socket, and with a relay.
 //!
 //! A message is one packet: a word, a space and a text, perhaps with a descriptor.
 //!
-//! **This is a released interface.** A supervisor outlives the mountlet that started it, so words
+//! **This is a released interface.** Both outlive the mountlet that started them, so words
 //! keep their meaning, and unknown ones are ignored. `build.rs` also compiles this file alone, for
 //! the embedded program, so it uses nothing but `std`.
 
@@ -13,13 +13,14 @@ pub const SECRETS: &str = "secrets";
 pub const MOUNT_POINT: &str = "out/mnt";
 pub const MAX_PACKET: usize = 8 << 10;
 
-/// `Hold` and `Release` carry a connection's id; `Hello` and `Start`, a generation's number.
+/// `Hold` and `Release` carry a connection's id. The other unnamed numbers are a generation's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     /// Either way, with a FUSE descriptor: keep it open, so that calls wait if the utility ends.
+    /// A relay serves the one that it is given.
     Hold(u32),
 
-    /// The supervisor has handed back what it holds, and this generation is running.
+    /// The sender has handed back what it holds. This generation runs, or for a relay, serves.
     Hello(Option<u32>),
     /// The last output of a utility that is starting.
     Output(String),
@@ -30,9 +31,32 @@ pub enum Message {
     /// The mount answers, so some process has its descriptor by now.
     Served,
     Release(u32),
+    /// A supervisor kills its utility. A relay reports what it has not stored, and ends.
     Kill,
     /// The volume is being unmounted, and the utility may take its time to end.
     Finish,
+    /// The next utility will get a socket to a relay in the place of the FUSE descriptor.
+    Relayed,
+    /// Comes with one end of a socket pair, which the supervisor closes when the utility has ended.
+    /// A byte to the relay asks for a drain, and one back says that it is done. Has the inode
+    /// number of the utility's socket.
+    Lifeline(u64),
+
+    /// To a relay, three times: with its end of a utility's socket, the utility's end, and its end
+    /// of the lifeline.
+    Link(u32),
+    /// From a relay: the utility has taken over, and calls go on.
+    Ready(u32),
+    /// The utility cannot serve this connection, for this reason.
+    Unfit(u32, String),
+    /// The utility does not work, for this reason.
+    Failed(u32, String),
+    /// Something that an application had is lost. The text names it.
+    Lost(String),
+    /// No utility has come in time, so calls fail until there is one.
+    Overdue,
+    /// The utility has stored everything, and has been told to end.
+    Drained,
 
     /// The `fusermount` shim asks for a mount with these options.
     Mount(String),
@@ -54,6 +78,15 @@ impl Message {
             Self::Release(connection) => format!("release {connection}"),
             Self::Kill => "kill".to_owned(),
             Self::Finish => "finish".to_owned(),
+            Self::Relayed => "relayed".to_owned(),
+            Self::Lifeline(socket) => format!("lifeline {socket}"),
+            Self::Link(generation) => format!("link {generation}"),
+            Self::Ready(generation) => format!("ready {generation}"),
+            Self::Unfit(generation, reason) => format!("unfit {generation} {reason}"),
+            Self::Failed(generation, reason) => format!("failed {generation} {reason}"),
+            Self::Lost(what) => format!("lost {what}"),
+            Self::Overdue => "overdue".to_owned(),
+            Self::Drained => "drained".to_owned(),
             Self::Mount(options) => format!("mount {options}"),
             Self::Mounted => "mounted".to_owned(),
             Self::Refused(reason) => format!("refused {reason}"),
@@ -68,19 +101,31 @@ impl Message {
             "hold" => Self::Hold(text.parse().ok()?),
             "hello" => Self::Hello(text.parse().ok()),
             "output" => Self::Output(text.to_owned()),
-            "ended" => {
-                let (status, output) = text.split_once(' ')?;
-                Self::Ended(status.parse().ok()?, output.to_owned())
-            }
+            "ended" => numbered(text, Self::Ended)?,
             "start" => Self::Start(text.parse().ok()?),
             "served" => Self::Served,
             "release" => Self::Release(text.parse().ok()?),
             "kill" => Self::Kill,
             "finish" => Self::Finish,
+            "relayed" => Self::Relayed,
+            "lifeline" => Self::Lifeline(text.parse().ok()?),
+            "link" => Self::Link(text.parse().ok()?),
+            "ready" => Self::Ready(text.parse().ok()?),
+            "unfit" => numbered(text, Self::Unfit)?,
+            "failed" => numbered(text, Self::Failed)?,
+            "lost" => Self::Lost(text.to_owned()),
+            "overdue" => Self::Overdue,
+            "drained" => Self::Drained,
             "mount" => Self::Mount(text.to_owned()),
             "mounted" => Self::Mounted,
             "refused" => Self::Refused(text.to_owned()),
             _ => return None,
         })
     }
+}
+
+/// Makes a message of a text that starts with a number.
+fn numbered<N: std::str::FromStr>(text: &str, make: fn(N, String) -> Message) -> Option<Message> {
+    let (number, rest) = text.split_once(' ')?;
+    Some(make(number.parse().ok()?, rest.to_owned()))
 }

@@ -6,6 +6,8 @@ metadata:
 spec:
   image: localhost/mountlet-ext4:1
   namespaces: [default]
+  healing: Transparent
+  writesStoredBy: Fsync
   command:
   - sh
   - -ec

@@ -6,6 +6,8 @@ metadata:
 spec:
   image: localhost/mountlet-rclone:1
   namespaces: [default]
+  healing: Transparent
+  writesStoredBy: Close
   # With a cache, `close` would succeed before the upload. Without one, files are written only
   # from start to end.
   command:

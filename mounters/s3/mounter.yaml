@@ -6,6 +6,8 @@ metadata:
 spec:
   image: localhost/mountlet-s3:1
   namespaces: [default]
+  healing: Transparent
+  writesStoredBy: Fsync
   command:
   - s3fs
   - $(bucket):/$(path)

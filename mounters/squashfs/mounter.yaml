@@ -6,6 +6,7 @@ metadata:
 spec:
   image: localhost/mountlet-squashfs:1
   namespaces: [default]
+  healing: Transparent
   command: [squashfuse, -f, -o, "ro,default_permissions", "/images/$(image)", "$(MOUNT_POINT)"]
   parameters:
   - {name: image, pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]*"}

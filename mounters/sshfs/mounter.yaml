@@ -6,6 +6,8 @@ metadata:
 spec:
   image: localhost/mountlet-sshfs:1
   namespaces: [default]
+  healing: Transparent
+  writesStoredBy: Fsync
   # Without `reconnect`, sshfs ends with its connection, and mountlet heals the volume.
   command:
   - sshfs

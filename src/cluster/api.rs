@@ -117,6 +117,10 @@ impl Cluster {
 }
 
 impl Backend for Cluster {
+    fn is_in_container(&self) -> bool {
+        true
+    }
+
     fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
         let mounters: Api<Mounter> = Api::all(self.client.clone());
         async move { Ok(mounters.get_opt(name).await.map_err(plain)?.map(Arc::new)) }.boxed()

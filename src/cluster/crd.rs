@@ -60,6 +60,14 @@ fn spec_schema() -> Value {
         "rule": "self.mode != 'FUSE' || !has(self.runAsUser) || self.runAsUser != 0",
         "fieldPath": ".runAsUser",
         "message": "must not be 0 in mode FUSE",
+    }, {
+        "rule": "self.mode == 'FUSE' || !has(self.healing) || self.healing != 'Transparent'",
+        "fieldPath": ".healing",
+        "message": "a privileged utility cannot have a relay; use mode: FUSE, or healing: Remount",
+    }, {
+        "rule": "!has(self.writesStoredBy) || has(self.healing) && self.healing == 'Transparent'",
+        "fieldPath": ".writesStoredBy",
+        "message": "has no effect; set healing: Transparent, or remove it",
     }]);
     spec["properties"]["parameters"]["items"]["properties"]["name"]["not"] =
         json!({"enum": RESERVED_NAMES});
@@ -77,6 +85,9 @@ fn tidy(schema: &mut Value, depth: usize) {
     }
     let is_own = depth <= 1 || schema.get("minLength").is_some() || schema.get("pattern").is_some();
     let Some(schema) = schema.as_object_mut() else { return };
+    if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
     schema.retain(|key, _| {
         !matches!(key.as_str(), "title" | "default" | "nullable")
             && (is_own || key != "description")

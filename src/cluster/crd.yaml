@@ -114,6 +114,14 @@ spec:
                   - name
                   type: object
                 type: array
+              healing:
+                description: >-
+                  Transparent keeps open files working when the utility ends. Remount, the
+                  default, heals only paths.
+                enum:
+                - Remount
+                - Transparent
+                type: string
               hostNetwork:
                 description: As in a pod.
                 type: boolean
@@ -1064,6 +1072,15 @@ spec:
                   - name
                   type: object
                 type: array
+              writesStoredBy:
+                description: >-
+                  The call after which a write outlasts the utility. The default needs both an
+                  fsync and a close.
+                enum:
+                - Write
+                - Fsync
+                - Close
+                type: string
             required:
             - image
             - command
@@ -1073,6 +1090,12 @@ spec:
             - fieldPath: .runAsUser
               message: must not be 0 in mode FUSE
               rule: self.mode != 'FUSE' || !has(self.runAsUser) || self.runAsUser != 0
+            - fieldPath: .healing
+              message: "a privileged utility cannot have a relay; use mode: FUSE, or healing: Remount"
+              rule: self.mode == 'FUSE' || !has(self.healing) || self.healing != 'Transparent'
+            - fieldPath: .writesStoredBy
+              message: "has no effect; set healing: Transparent, or remove it"
+              rule: "!has(self.writesStoredBy) || has(self.healing) && self.healing == 'Transparent'"
         required:
         - spec
         type: object

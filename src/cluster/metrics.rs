@@ -100,6 +100,7 @@ mod tests {
             (Healed(took), "VolumeHealed"),
             (HealingFailed, "HealingFailed"),
             (FlushCutShort, "FlushCutShort"),
+            (FileLost, "FileLost"),
         ];
         for (kind, reason) in kinds {
             assert_eq!(kind.reason(), reason);

@@ -52,6 +52,11 @@ pub trait Backend: Send + Sync {
     /// Begins to stop the pod, which need not exist.
     fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>>;
 
+    /// Tells whether the driver runs in a container, all of whose processes end with it.
+    fn is_in_container(&self) -> bool {
+        false
+    }
+
     /// Tells the user of an event. Must not block.
     fn record(&self, event: Event<'_>);
 }

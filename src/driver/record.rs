@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::request::PublishRequest;
-use crate::manifest::mounter::Mode;
+use crate::manifest::mounter::{Healing, Mode, WritesStoredBy};
 use crate::mounter::{Folder, VolumeSpec};
 use crate::state::{self, Keep, record};
 
@@ -18,6 +18,10 @@ pub struct Record {
     #[serde(rename = "order")]
     pub request: PublishRequest,
     pub mode: Mode,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub healing: Option<Healing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writes_stored_by: Option<WritesStoredBy>,
     pub user: u32,
     /// The mounter pod. It has a name once it may exist.
     pub pod: Pod,
@@ -37,6 +41,8 @@ impl Record {
     /// Returns the volume's spec. It has one publication, and so takes that one's restrictions.
     pub fn spec(&self) -> VolumeSpec {
         let (mounter, restrictions) = (self.request.mounter.clone(), self.request.restrictions());
-        VolumeSpec { mounter, mode: self.mode, user: self.user, restrictions }
+        let &Self { mode, writes_stored_by, user, .. } = self;
+        let healing = self.healing.unwrap_or_default();
+        VolumeSpec { mounter, mode, healing, writes_stored_by, user, restrictions }
     }
 }

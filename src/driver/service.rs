@@ -36,7 +36,7 @@ impl MounterService {
         node_name: String,
         paths: KubeletPaths,
     ) -> Result<Arc<Self>> {
-        let core = Core::new(Settings::from_environment()?);
+        let core = Core::new(Settings::from_environment(backend.is_in_container())?);
         Ok(Arc::new(Self { node_name, volumes: Volumes::adopt(backend, paths, core)? }))
     }
 
@@ -129,6 +129,8 @@ impl MounterService {
         Ok(Record {
             request: request.clone(),
             mode: spec.mode,
+            healing: spec.healing,
+            writes_stored_by: spec.writes_stored_by,
             user: pod::user_of(spec) as u32,
             pod,
         })

@@ -154,7 +154,8 @@ impl Volumes {
         let (mounter, named) = (mounter.to_owned(), named.to_owned());
         let request = PublishRequest { target: named, consumer, mounter, ..Default::default() };
         // In this mode the core takes any running utility for one that may have to flush.
-        let record = Record { request, mode: Mode::Privileged, user: 0, pod };
+        let (mode, healing) = (Mode::Privileged, None);
+        let record = Record { request, mode, healing, writes_stored_by: None, user: 0, pod };
         self.open(record, target, Origin::Existing)
     }
 

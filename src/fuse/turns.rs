@@ -73,7 +73,7 @@ mod tests {
         let granted: Vec<_> =
             (1..).zip(asked).map(|(job, it)| turns.ask(&subject, job, it)).collect();
         assert_eq!(granted, [true, true, false, false, false]);
-        assert_eq!(turns.leave(&subject, 2), []);
+        assert!(turns.leave(&subject, 2).is_empty());
         assert_eq!(turns.leave(&subject, 1), [3]);
         assert_eq!(turns.leave(&subject, 3), [4, 5]);
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, Mode};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -18,22 +18,38 @@ use super::{fd_path, mount, readable};
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 16;
 
+/// Replaces the socket `name` by a rename, so that it takes calls as soon as it can be seen.
+pub fn listen(folder: &Path, name: &str, mode: u32) -> io::Result<OwnedFd> {
+    let (folder, draft, socket) = (mount::open_path(folder)?, ".draft", new_socket()?);
+    // There is mostly none. If one stays, the bind says so.
+    let _ = rustix::fs::unlinkat(&folder, draft, AtFlags::empty());
+    rustix::net::bind(&socket, &SocketAddrUnix::new(fd_path(&folder).join(draft))?)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    rustix::fs::chmodat(&folder, draft, Mode::from_raw_mode(mode), AtFlags::empty())?;
+    rustix::fs::renameat(&folder, draft, &folder, name)?;
+    Ok(socket)
+}
+
+/// Returns two connected sockets that block. Each can send `buffer` bytes before the other reads.
+pub fn pair(buffer: Option<usize>) -> io::Result<[OwnedFd; 2]> {
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let ends = <[_; 2]>::from(rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?);
+    if let Some(bytes) = buffer {
+        ends.iter().try_for_each(|end| sockopt::set_socket_send_buffer_size_force(end, bytes))?;
+    }
+    Ok(ends)
+}
+
+fn new_socket() -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+}
+
 pub struct Listener(AsyncFd<OwnedFd>);
 
 impl Listener {
-    /// Replaces the socket `name` by a rename, so that it takes calls as soon as it can be seen.
-    /// Whoever can enter `folder` may connect.
+    /// Replaces the socket `name`. Whoever can enter `folder` may connect.
     pub fn replace(folder: &Path, name: &str) -> io::Result<Self> {
-        let (folder, draft) = (mount::open_path(folder)?, ".draft");
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-        // There is mostly none. If one stays, the bind says so.
-        let _ = rustix::fs::unlinkat(&folder, draft, AtFlags::empty());
-        rustix::net::bind(&socket, &SocketAddrUnix::new(fd_path(&folder).join(draft))?)?;
-        rustix::net::listen(&socket, BACKLOG)?;
-        rustix::fs::chmodat(&folder, draft, Mode::from_raw_mode(0o666), AtFlags::empty())?;
-        rustix::fs::renameat(&folder, draft, &folder, name)?;
-        Ok(Self(readable(socket)?))
+        Ok(Self(readable(listen(folder, name, 0o666)?)?))
     }
 
     pub async fn accept(&self) -> io::Result<Socket> {
@@ -45,6 +61,12 @@ impl Listener {
 pub struct Socket(AsyncFd<OwnedFd>);
 
 impl Socket {
+    pub fn connect(folder: &Path, name: &str) -> io::Result<Self> {
+        let (folder, socket) = (mount::open_path(folder)?, new_socket()?);
+        rustix::net::connect(&socket, &SocketAddrUnix::new(fd_path(&folder).join(name))?)?;
+        Ok(Self(readable(socket)?))
+    }
+
     /// Sends a packet, with `fd` if there is one. It fails rather than wait for a peer that does
     /// not read.
     pub fn send(&self, packet: &[u8], fd: Option<BorrowedFd<'_>>) -> io::Result<()> {

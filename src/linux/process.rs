@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Statx, StatxFlags};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::DeviceId;
@@ -72,15 +72,12 @@ impl Process {
     /// Neither test is enough: a detached mount is in no table, and btrfs has many devices.
     pub fn uses(self, device: DeviceId, is_mount: impl Fn(u64) -> bool) -> Vec<Use> {
         let own = [("has its root at", "root"), ("works in", "cwd"), ("runs", "exe")];
-        let open = fs::read_dir(self.file("fd")).into_iter().flatten().flatten();
-        let open: Vec<PathBuf> = open.map(|entry| entry.path()).collect();
+        let open: Vec<PathBuf> = self.open_files().collect();
         let links = own.into_iter().map(|(how, name)| (how, self.file(name)));
         let links = links.chain(open.iter().map(|link| ("has open", link.clone())));
         let lies_there = |link: &Path| {
-            // With no field asked for, even a FUSE mount that is closed to root answers.
-            let status =
-                rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
-            status.is_ok_and(|it| DeviceId::of(&it) == device || is_mount(it.stx_mnt_id))
+            cached_status(link)
+                .is_ok_and(|it| DeviceId::of(&it) == device || is_mount(it.stx_mnt_id))
         };
         let as_use = |how, link: &Path| {
             lies_there(link).then_some(())?;
@@ -96,6 +93,18 @@ impl Process {
             }
         }
         uses
+    }
+
+    /// Tells whether it works in the file system `device`, or has a file of it open or mapped.
+    pub fn has_files_on(self, device: DeviceId) -> bool {
+        let lies_there =
+            |link: PathBuf| cached_status(&link).is_ok_and(|it| DeviceId::of(&it) == device);
+        self.open_files().chain([self.file("cwd")]).any(lies_there)
+            || !self.mapped_files(device).is_empty()
+    }
+
+    fn open_files(self) -> impl Iterator<Item = PathBuf> {
+        fs::read_dir(self.file("fd")).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
     /// The files that the Unix sockets among `open` are bound to. Needs root and Linux 5.6.
@@ -120,6 +129,11 @@ impl Process {
         };
         maps.split(|&byte| byte == b'\n').filter_map(file).collect()
     }
+}
+
+/// With no field asked for, even a FUSE mount that is closed to root answers.
+fn cached_status(link: &Path) -> rustix::io::Result<Statx> {
+    rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
 }
 
 fn is_unix_socket(link: &Path) -> bool {

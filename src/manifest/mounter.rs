@@ -45,6 +45,12 @@ pub struct MounterSpec {
     pub command: Vec<String>,
     /// FUSE runs the utility without privileges. Privileged lets it mount by itself.
     pub mode: Mode,
+    /// Transparent keeps open files working when the utility ends. Remount, the default, heals only paths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healing: Option<Healing>,
+    /// The call after which a write outlasts the utility. The default needs both an fsync and a close.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writes_stored_by: Option<WritesStoredBy>,
     /// The namespaces whose pods may use this Mounter. "*" stands for all.
     #[cfg_attr(test, schemars(length(min = 1)))]
     pub namespaces: Vec<String>,
@@ -90,6 +96,22 @@ pub enum Mode {
     #[serde(rename = "FUSE")]
     Fuse,
     Privileged,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub enum Healing {
+    #[default]
+    Remount,
+    Transparent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub enum WritesStoredBy {
+    Write,
+    Fsync,
+    Close,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -216,6 +238,17 @@ impl MounterSpec {
             }
             _ => {}
         }
+        let is_transparent = self.healing == Some(Healing::Transparent);
+        if is_transparent && self.mode == Mode::Privileged {
+            let cure = "use mode: FUSE, or healing: Remount";
+            refuse("healing".into(), &format!("a privileged utility cannot have a relay; {cure}"));
+        }
+        if self.writes_stored_by.is_some() && !is_transparent {
+            refuse(
+                "writesStoredBy".into(),
+                "has no effect; set healing: Transparent, or remove it",
+            );
+        }
         self.check_names(&mut refuse);
         self.check_volumes(&mut refuse);
         faults
@@ -308,6 +341,7 @@ mod tests {
             ("namespaces", json!(["team-*"]), "namespaces[0]"),
             ("runAsUser", json!(0), "runAsUser"),
             ("runAsUser", json!(-1), "runAsUser"),
+            ("writesStoredBy", json!("Fsync"), "writesStoredBy"),
             ("secretEnv", json!(["../x"]), "secretEnv[0]"),
             ("parameters", json!([parameter, parameter]), "parameters[1].name"),
             ("parameters", json!([{"name": "mounter", "pattern": "x"}]), "parameters[0].name"),

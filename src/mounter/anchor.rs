@@ -17,9 +17,11 @@ use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
 
 use super::connections::{Connection, ConnectionId, Server};
 use super::{Folder, Publication, Restrictions, VolumeSpec};
+use crate::fuse::MAX_READ;
 use crate::linux::detached::{self, Detached};
 use crate::linux::{self, DeviceId, fuse, mount, remove};
 use crate::log::OrLog;
+use crate::manifest::mounter::Healing;
 use crate::state;
 
 pub struct Anchor {
@@ -41,7 +43,8 @@ impl Anchor {
         options: &str,
     ) -> Result<(Connection<Self>, OwnedFd)> {
         let path = create_point(folder, id)?;
-        let (mut flags, options) = allowed(options);
+        let (mut flags, options) =
+            allowed(options, (spec.healing == Healing::Transparent).then_some(MAX_READ as u32));
         if spec.restrictions.read_only {
             flags |= MountFlags::RDONLY;
         }
@@ -167,7 +170,7 @@ fn create_point(folder: &Folder, id: ConnectionId) -> Result<PathBuf> {
 }
 
 /// Returns those of a utility's options that can only restrict or tune its own mount.
-fn allowed(options: &str) -> (MountFlags, Vec<String>) {
+fn allowed(options: &str, mut max_read: Option<u32>) -> (MountFlags, Vec<String>) {
     let (mut flags, mut kept) = (MountFlags::NOSUID | MountFlags::NODEV, Vec::new());
     for option in options.split(',') {
         match option.split_once('=').unwrap_or((option, "")) {
@@ -177,12 +180,11 @@ fn allowed(options: &str) -> (MountFlags, Vec<String>) {
             ("sync", "") => flags |= MountFlags::SYNCHRONOUS,
             ("dirsync", "") => flags |= MountFlags::DIRSYNC,
             ("default_permissions", "") => kept.push("default_permissions".to_owned()),
-            ("max_read", bytes) => {
-                kept.extend(bytes.parse::<u32>().map(|bytes| format!("max_read={bytes}")));
-            }
+            ("max_read", bytes) => max_read = max_read.into_iter().chain(bytes.parse()).min(),
             _ => {}
         }
     }
+    kept.extend(max_read.map(|bytes| format!("max_read={bytes}")));
     (flags, kept)
 }
 
@@ -192,8 +194,10 @@ mod tests {
 
     #[test]
     fn a_utility_cannot_loosen_its_mount() {
-        let (flags, kept) = allowed("suid,dev,ro,fd=0,user_id=5,max_read=4096,max_read=x,blkdev");
+        let (flags, kept) =
+            allowed("suid,dev,ro,fd=0,user_id=5,max_read=4096,max_read=x,blkdev", None);
         assert_eq!(flags, MountFlags::NOSUID | MountFlags::NODEV | MountFlags::RDONLY);
         assert_eq!(kept, ["max_read=4096"]);
+        assert_eq!(allowed("max_read=131072", Some(8192)).1, ["max_read=8192"]);
     }
 }

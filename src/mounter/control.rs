@@ -202,7 +202,9 @@ mod tests {
             for message in [
                 Hold(number), Hello(None), Hello(Some(number)), Output(text.clone()),
                 Ended(status, text.clone()), Start(number), Served, Release(number), Kill, Finish,
-                Mount(text.clone()), Mounted, Refused(text.clone()),
+                Mount(text.clone()), Mounted, Refused(text.clone()), Relayed, Lifeline(number.into()),
+                Link(number), Ready(number), Unfit(number, text.clone()), Overdue, Drained,
+                Failed(number, text.clone()), Lost(text.clone()),
             ] {
                 prop_assert_eq!(Message::decode(&message.encode()), Some(message));
             }
@@ -228,6 +230,15 @@ mod tests {
             (Mount("ro,x".into()), "mount ro,x"),
             (Mounted, "mounted"),
             (Refused("no".into()), "refused no"),
+            (Relayed, "relayed"),
+            (Lifeline(5), "lifeline 5"),
+            (Link(6), "link 6"),
+            (Ready(7), "ready 7"),
+            (Unfit(8, "a b".into()), "unfit 8 a b"),
+            (Failed(9, "a b".into()), "failed 9 a b"),
+            (Lost("a b".into()), "lost a b"),
+            (Overdue, "overdue"),
+            (Drained, "drained"),
         ] {
             assert_eq!(message.encode(), packet.as_bytes());
         }

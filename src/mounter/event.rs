@@ -25,6 +25,8 @@ pub enum EventKind {
     HealingFailed,
     /// At the unmount, the utility failed or had to be stopped.
     FlushCutShort,
+    /// An open file, or a change that was not stored, has not outlasted its utility.
+    FileLost,
 }
 
 impl EventKind {
@@ -39,6 +41,7 @@ impl EventKind {
             Self::Healed(_) => "VolumeHealed",
             Self::HealingFailed => "HealingFailed",
             Self::FlushCutShort => "FlushCutShort",
+            Self::FileLost => "FileLost",
         }
     }
 

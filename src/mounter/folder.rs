@@ -5,6 +5,7 @@
 //! | `volume.json` | The host's record. It is written first and removed last. |
 //! | `pod/` | A tmpfs that the supervisor sees: its program, the control socket and the secrets. |
 //! | `mounts/N` | The anchor of connection N. |
+//! | `relay.sock` | Where the relay listens, if the volume has one. |
 //! | `out/mnt` | Where a privileged utility mounts. |
 
 use std::collections::BTreeMap;
@@ -24,9 +25,11 @@ use crate::state;
 
 pub const POD_DIR: &str = "pod";
 pub const OUT: &str = "out";
-/// The embedded program's two jobs, in [`POD_DIR`].
+/// The embedded program's jobs, in [`POD_DIR`].
 pub const SUPERVISOR: &str = "bin/supervisor";
 pub const FUSERMOUNT: &str = "bin/fusermount";
+pub const RELAY: &str = "bin/mountlet-relay";
+pub const RELAY_SOCKET: &str = "relay.sock";
 
 #[derive(Clone)]
 pub struct Folder(PathBuf);
@@ -82,7 +85,7 @@ impl Folder {
             create_open_dir(&pod_dir.join(folder))?;
         }
         create_file(&pod_dir.join(SUPERVISOR), PROGRAM, 0o555, 0)?;
-        for name in [FUSERMOUNT, "bin/fusermount3"] {
+        for name in [FUSERMOUNT, "bin/fusermount3", RELAY] {
             fs::hard_link(pod_dir.join(SUPERVISOR), pod_dir.join(name))?;
         }
         secrets.iter().try_for_each(|(key, value)| {

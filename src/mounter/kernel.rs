@@ -11,11 +11,15 @@ use tokio::time::timeout;
 
 use super::anchor::Anchor;
 use super::connections::{Connection, ConnectionId, Connections};
-use super::control::ControlSocket;
+use super::control::{ControlSocket, Peer};
 use super::heal::{Healing, Snapshot};
 use super::mounts::{Mounts, Remounted, STRAGGLER_TIME, Survey, Work};
+use super::relay::Link;
 use super::siblings::{Member, Siblings};
-use super::{Folder, Publication, Settings, VolumeSpec, blocking, drain, remove_target};
+use super::{
+    Folder, Publication, Settings, VolumeSpec, blocking, drain, holders, relay_process,
+    remove_target,
+};
 use crate::linux::{self, fuse, mount};
 use crate::log::OrLog;
 
@@ -118,7 +122,7 @@ impl Mounts for KernelMounts {
             }
             let (connections, secrets) = (Anchor::find(folder)?, folder.secrets()?);
             let control = ControlSocket::open(&folder.pod_dir())?;
-            Ok(Some(Survey { control, connections, secrets }))
+            Ok(Some(Survey { control, connections, secrets, relay: relay_process::find(folder)? }))
         })
         .await
     }
@@ -134,6 +138,16 @@ impl Mounts for KernelMounts {
     ) -> Result<(Connection<Anchor>, OwnedFd)> {
         let spec = self.spec.clone();
         self.in_folder(move |folder| Anchor::mount_fuse(folder, id, &spec, &options)).await
+    }
+
+    async fn start_relay(&self) -> Result<Peer> {
+        let (spec, settings) = (self.spec.clone(), self.settings);
+        let started = self.in_folder(move |folder| relay_process::start(folder, &spec, settings));
+        started.await.context("cannot start the relay")
+    }
+
+    fn link(&self) -> Result<Link> {
+        relay_process::link().context("cannot make a socket for the relay")
     }
 
     async fn clear_utility_mount(&self) -> Result<()> {
@@ -192,6 +206,10 @@ impl Mounts for KernelMounts {
         remember_nested_in(self.siblings.of(&self.own)).await;
         self.own.nested.clear();
         Ok(remounted)
+    }
+
+    async fn holders(&self, anchors: Vec<Arc<Anchor>>) -> Result<Vec<String>> {
+        blocking(move || Ok(holders::of(anchors.iter().map(|anchor| anchor.device)))).await
     }
 
     async fn remember_nested(&self) {

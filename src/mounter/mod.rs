@@ -10,6 +10,7 @@
 //! | Launcher | What starts a supervisor for the core, for example in a pod. |
 //! | Generation | One run of the utility. |
 //! | Connection | One kernel FUSE connection with its mount. The core's own mount of it is its `anchor`. |
+//! | Relay | The embedded program that serves one connection, and passes its calls to each generation in turn. Only a volume with `healing: Transparent` has one. |
 //! | Volume | A Mounter with its parameters and secrets, served by one generation at a time. |
 //! | Publication | A bind of the volume for one consumer. A volume can have many. |
 //!
@@ -32,8 +33,8 @@
 //!                     Stopping <-- from any state, when the last publication is withdrawn
 //! ```
 //!
-//! Beside that, the task keeps what the supervisor is doing (`utility`) and a table of the
-//! volume's `connections`, each with a state of its own. It reaches the kernel only through the
+//! Beside that, the task keeps what the supervisor (`utility`) and the `relay` are doing, and a
+//! table of the volume's `connections`, each with a state of its own. It reaches the kernel only through the
 //! trait in `mounts`, so its tests need no root.
 
 mod anchor;
@@ -43,9 +44,12 @@ mod drain;
 mod event;
 mod folder;
 mod heal;
+mod holders;
 mod kernel;
 mod launcher;
 mod mounts;
+mod relay;
+mod relay_process;
 mod settings;
 mod siblings;
 mod task;

@@ -10,7 +10,8 @@ use anyhow::Result;
 
 use super::Publication;
 use super::connections::{Connection, ConnectionId};
-use super::control::ControlSocket;
+use super::control::{ControlSocket, Peer};
+use super::relay::Link;
 
 /// How long after a healing a container that was starting may still turn up with a dead mount.
 pub const STRAGGLER_TIME: Duration = Duration::from_secs(3);
@@ -43,6 +44,12 @@ pub trait Mounts: Send + Sync + 'static {
         options: String,
     ) -> impl Work<Result<(Connection<Self::Anchor>, OwnedFd)>>;
 
+    /// Starts a relay, which then waits for its FUSE descriptor.
+    fn start_relay(&self) -> impl Work<Result<Peer>>;
+
+    /// Makes the sockets for one generation of a relayed utility.
+    fn link(&self) -> Result<Link>;
+
     /// Takes away what a privileged utility has mounted.
     fn clear_utility_mount(&self) -> impl Work<Result<()>>;
 
@@ -71,6 +78,9 @@ pub trait Mounts: Send + Sync + 'static {
 
     /// Puts the exposed connection in the place of each dead one, everywhere. May hang.
     fn remount(&self) -> impl Work<Result<Remounted>>;
+
+    /// Names the containers that have files of these connections open.
+    fn holders(&self, anchors: Vec<Arc<Self::Anchor>>) -> impl Work<Result<Vec<String>>>;
 
     /// Notes the mounts within dead ones, before a failed call makes the kernel drop them.
     fn remember_nested(&self) -> impl Work<()>;
@@ -106,6 +116,7 @@ pub struct Survey<A> {
     /// Oldest first. The newest may be alive, and the rest is dead.
     pub connections: Vec<Connection<A>>,
     pub secrets: Vec<String>,
+    pub relay: Option<Peer>,
 }
 
 /// The result of a healing.

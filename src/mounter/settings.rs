@@ -21,10 +21,12 @@ pub struct Settings {
     pub can_attach_beneath: bool,
     /// Whether FUSE can queue the calls in flight again (Linux 6.9).
     pub can_resend: bool,
+    /// Whether this process is in a container, which a relay has to leave to outlive it.
+    pub is_in_container: bool,
 }
 
 impl Settings {
-    pub fn from_environment() -> Result<Self> {
+    pub fn from_environment(is_in_container: bool) -> Result<Self> {
         let seconds = |name, default| -> Result<Duration> {
             let given = read(name, "a time such as 90s", |it| humantime::parse_duration(it).ok())?;
             Ok(given.unwrap_or(Duration::from_secs(default)).min(FOR_EVER))
@@ -41,6 +43,7 @@ impl Settings {
             abandon_after: seconds("MOUNTLET_ABANDON_AFTER", 180)?,
             can_attach_beneath: is_at_least((6, 5)) && detached::can_attach_beneath(),
             can_resend: is_at_least((6, 9)),
+            is_in_container,
         })
     }
 }

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Launcher, Observer};
-use crate::manifest::mounter::Mode;
+use crate::manifest::mounter::{Healing, Mode, WritesStoredBy};
 
 /// All that a host gives the core for one volume.
 pub struct VolumeConfig {
@@ -26,6 +26,8 @@ pub struct VolumeSpec {
     /// The Mounter's name.
     pub mounter: String,
     pub mode: Mode,
+    pub healing: Healing,
+    pub writes_stored_by: Option<WritesStoredBy>,
     /// The utility's user, who owns the secrets' files.
     pub user: u32,
     /// Those that hold for all its publications. They are set on the anchor, where `read_only`

@@ -32,8 +32,9 @@ fn run(sandbox: &Sandbox, objects: &[Value]) -> Output {
 #[track_caller]
 pub fn assert_nothing_is_left() {
     assert_eq!(own_mounts(), [""; 0]);
-    let is_ours =
-        |words: &[&str]| words.first() == Some(&"bindfs") || words.get(1) == Some(&"supervise");
+    let is_ours = |words: &[&str]| {
+        words.first() == Some(&"bindfs") || matches!(words.get(1), Some(&"supervise" | &"relay"))
+    };
     assert_eq!(Process::all(is_ours), []);
 }
 

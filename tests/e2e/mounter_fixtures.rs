@@ -45,6 +45,11 @@ pub fn write_back() -> Value {
     scripted("mkdir -p /tmp/c; bindfs -f -p a+rwX /tmp/c $MOUNT_POINT && sleep 1 && cp /tmp/c/* $1")
 }
 
+/// Adds a relay to the changes to a Mounter.
+pub fn transparent(stored_by: &str, changes: Value) -> Value {
+    merged(json!({"healing": "Transparent", "writesStoredBy": stored_by}), changes)
+}
+
 pub fn merged(mut object: Value, changes: Value) -> Value {
     object.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     object
@@ -188,6 +193,12 @@ impl Process {
     #[track_caller]
     pub fn supervisor() -> Self {
         Self::wait_for("the supervisor", |words| words.get(1) == Some(&"supervise"))
+    }
+
+    /// Of the only volume that has one.
+    #[track_caller]
+    pub fn relay() -> Self {
+        Self::wait_for("the relay", |words| words.get(1) == Some(&"relay"))
     }
 
     pub fn signal(self, signal: Signal) {

@@ -15,10 +15,10 @@ use crate::mounter_fixtures::*;
 use crate::sandbox::{MOUNTLET, Sandbox, eventually, mountlet, mountlet_with_input, sh};
 use crate::serve::ctl;
 
-struct Serve(Child);
+pub struct Serve(Child);
 
 impl Serve {
-    fn start(environment: &[(&str, &str)]) -> Self {
+    pub fn start(environment: &[(&str, &str)]) -> Self {
         let mut command = Command::new(MOUNTLET);
         command.arg("serve").envs(environment.iter().copied()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
@@ -28,13 +28,13 @@ impl Serve {
         Self(child)
     }
 
-    fn stop(mut self, signal: Signal) {
+    pub fn stop(mut self, signal: Signal) {
         Process(self.0.id().cast_signed()).signal(signal);
         self.0.wait().unwrap();
     }
 
     /// Deletes the pod `app`, after which nothing of its volume may remain.
-    fn finish(self) {
+    pub fn finish(self) {
         mountlet(&["delete", "pod", "app"]).success();
         assert_nothing_is_left();
         assert!(
@@ -44,27 +44,27 @@ impl Serve {
     }
 }
 
-fn apply(objects: &[Value]) {
+pub fn apply(objects: &[Value]) {
     mountlet_with_input(&["apply", "-f", "-"], &manifest(objects)).success();
 }
 
-fn await_event(words: &str) {
+pub fn await_event(words: &str) {
     eventually(words, || mountlet(&["describe", "pod", "app"]).success().stdout.contains(words));
 }
 
-fn start_demanding(changes: Value) -> Demanding {
+pub fn start_demanding(changes: Value) -> Demanding {
     apply(&[mounter("m", changes), demanding_pod("app", volume("m", "docs"))]);
     await_ready();
     Demanding::find("app")
 }
 
 /// While a container starts, the node has some mounts more.
-fn await_ready() {
+pub fn await_ready() {
     mountlet(&["wait", "pod/app", "--for=condition=Ready", "--timeout=90s"]).success();
 }
 
 /// Serves only while the share has no file `down`.
-fn switchable() -> Value {
+pub fn switchable() -> Value {
     scripted("test ! -e $1/down && exec bindfs -f -p a+rwX $1 $MOUNT_POINT")
 }
 

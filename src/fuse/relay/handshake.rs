@@ -53,15 +53,7 @@ impl Job {
         let offer =
             kernel_init.clone().with(init::FLAGS, offered).with(init::OFFERED_FLAGS_2, offered_2);
         let offer = offer.with(init::MINOR, kernel_init.get(init::MINOR).min(NEWEST_MINOR));
-        let reply = match survived(self.call(offer).await)? {
-            Ok(reply) => reply,
-            Err(errno) => {
-                return Ok(Err(format!(
-                    "it refused to start: {}",
-                    std::io::Error::from_raw_os_error(errno)
-                )));
-            }
-        };
+        let reply = self.call(offer).await?;
         let (major, minor) = (reply.get(init::MAJOR), reply.get(init::MINOR));
         if major != MAJOR || minor < OLDEST_MINOR {
             return Ok(Err(format!(

@@ -12,6 +12,7 @@ use crate::manifest::mounter::Mode;
 use crate::mounter::connections::{Connections, Server};
 use crate::mounter::control::{ControlSocket, Hello};
 use crate::mounter::mounts::{Mounts, Survey};
+use crate::mounter::relay::Relay;
 use crate::mounter::{EventKind, Progress};
 use crate::protocol::Message;
 
@@ -27,7 +28,7 @@ impl<M: Mounts> VolumeTask<M> {
         if self.publications.find_bound().await {
             self.service = Service::Up { since: Instant::now() };
         }
-        let Survey { mut control, connections, secrets } = self.survey().await?;
+        let Survey { mut control, connections, secrets, relay } = self.survey().await?;
         self.reporter.hide(&secrets);
         let hello = self.await_earlier_supervisor(&mut control).await;
         let mut held = hello.map(|hello| self.greet(hello)).unwrap_or_default();
@@ -41,6 +42,9 @@ impl<M: Mounts> VolumeTask<M> {
         for id in held.into_keys() {
             self.release(id);
         }
+        if let Some(relay) = relay {
+            self.adopt_relay(relay).await;
+        }
 
         if self.service == Service::Pending {
             return Err(Stop::Unwanted);
@@ -49,7 +53,8 @@ impl<M: Mounts> VolumeTask<M> {
             self.state = State::Attaching;
         } else {
             self.utility.tell(&Message::Kill);
-            self.interrupt(&anyhow!("the utility ended while the driver was not running")).await;
+            let part = if self.is_relayed() && self.relay.is_none() { "relay" } else { "utility" };
+            self.interrupt(&anyhow!("the {part} ended while the driver was not running")).await;
         }
         Ok(control)
     }
@@ -96,6 +101,12 @@ impl<M: Mounts> VolumeTask<M> {
     /// Tells whether the newest connection of an earlier process still works.
     fn is_live_connection_served(&self) -> bool {
         let connections = self.connections.borrow();
+        if self.is_relayed() {
+            let serving = self.relay.as_ref().and_then(Relay::serving);
+            return connections.live().is_some()
+                && serving.is_some()
+                && serving == self.utility.generation();
+        }
         connections.live().is_some_and(|live| {
             let has_utility = self.utility.generation() == Some(live.id.opener())
                 && (self.spec.mode == Mode::Privileged || live.device.is_some());

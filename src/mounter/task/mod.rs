@@ -4,9 +4,11 @@
 //! waits, [`VolumeTask::during`] takes the other inputs, and some of those interrupt it.
 
 mod adoption;
+mod attachment;
 mod dead;
 mod publications;
 mod recovery;
+mod relaying;
 mod reporter;
 mod startup;
 mod teardown;
@@ -22,7 +24,8 @@ use tracing::{Instrument, debug};
 
 use super::connections::{Connection, ConnectionId, Connections, Death, Server};
 use super::control::ControlSocket;
-use super::mounts::{Mounts, Remounted};
+use super::mounts::Mounts;
+use super::relay::Relay;
 use super::utility::{End, Generation, News, Utility};
 use super::volume::Request;
 use super::{EventKind, Health, Launcher, Origin, Settings, Volume, VolumeConfig, VolumeSpec};
@@ -73,6 +76,8 @@ enum Service {
 enum Interruption {
     Failed(Error),
     Ended(End),
+    /// The relay has ended, or cannot go on with this utility.
+    RelayLost(Error),
     Stop(Stop),
 }
 
@@ -100,6 +105,8 @@ struct VolumeTask<M: Mounts> {
     state: State,
     service: Service,
     utility: Utility,
+    /// That of the live connection.
+    relay: Option<Relay>,
     /// The highest that may have been started.
     last_generation: Generation,
     connections: watch::Sender<Connections<M::Anchor>>,
@@ -132,6 +139,7 @@ pub fn spawn<M: Mounts>(
         state: State::Launching,
         service: Service::Pending,
         utility: Utility::NoSupervisor,
+        relay: None,
         last_generation: Generation::default(),
         dead: DeadConnections::new(
             Arc::clone(&mounts),
@@ -207,6 +215,8 @@ impl<M: Mounts> VolumeTask<M> {
                     return Err(Interruption::Stop(Stop::NeverMounted(cause)));
                 }
                 notice = self.dead.notice() => self.take_notice(notice),
+                // Before the utility, whose end may follow from the relay's.
+                news = relaying::news(&mut self.relay) => self.take_relay_news(news).await?,
                 news = self.utility.news() => self.take_news(news).await?,
                 done = &mut work => return Ok(done),
             }
@@ -265,44 +275,6 @@ impl<M: Mounts> VolumeTask<M> {
         }
     }
 
-    async fn attach(&mut self) -> Result<State, Interruption> {
-        self.utility.tell(&Message::Served);
-        self.connections.send_modify(Connections::expose);
-        let has_dead = self.connections.borrow().dead().next().is_some();
-        match self.service {
-            Service::Pending => {
-                self.publications.bind_all(self.live_anchor()?, &self.reporter).await?;
-            }
-            Service::Down { since } if has_dead => self.heal(since).await?,
-            // An earlier process had begun a healing.
-            Service::Up { .. } if has_dead => self.heal(Instant::now()).await?,
-            Service::Down { .. } | Service::Up { .. } => {}
-        }
-        self.service = Service::Up { since: Instant::now() };
-        Ok(State::Serving)
-    }
-
-    async fn heal(&mut self, down_since: Instant) -> Result<(), Interruption> {
-        let mounts = Arc::clone(&self.mounts);
-        let Remounted { left, complaints } = self.during(mounts.remount()).await??;
-        // This lets the waiting calls go on.
-        let mut replaced = Vec::new();
-        self.connections.send_modify(|it| replaced = it.mark_healed(&left));
-        for (id, anchor) in replaced {
-            mounts.remove_anchor(anchor).await.or_warn("remove the anchor of a dead connection");
-            self.dead.forget_later(id);
-        }
-        let outage = down_since.elapsed();
-        let rounded = humantime::format_duration(Duration::from_millis(outage.as_millis() as u64));
-        let message =
-            format!("healed after {rounded}; files that were open have to be opened again");
-        self.report(EventKind::Healed(outage), message);
-        if !complaints.is_empty() {
-            self.report(EventKind::HealingFailed, complaints.join("\n"));
-        }
-        Ok(())
-    }
-
     async fn serve(&mut self, control: &mut ControlSocket) -> Result<State, Interruption> {
         if self.publications.demand() != Demand::Withdrawn {
             self.reporter.set_health(Health::Serving);
@@ -325,6 +297,7 @@ impl<M: Mounts> VolumeTask<M> {
     /// Marks the live connection as dead. If a consumer may be using it, its descriptor stays open,
     /// so that the kernel queues calls instead of failing them.
     async fn mark_dead(&mut self) {
+        self.stop_relay().await;
         let mut death = None;
         self.connections.send_modify(|it| death = it.mark_dead());
         match death {

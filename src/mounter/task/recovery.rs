@@ -34,8 +34,16 @@ impl<M: Mounts> VolumeTask<M> {
             let waited = self.during(sleep(END_AFTER_FAILURE)).await;
             interruption = waited.err().unwrap_or(interruption);
         }
+        if matches!(interruption, Interruption::RelayLost(_)) && self.utility.generation().is_some()
+        {
+            // The utility has read the end of its socket, and may be storing what it has.
+            if let Err(Interruption::Stop(stop)) = self.during(sleep(END_AFTER_FAILURE)).await {
+                self.mark_dead().await;
+                return Err(stop);
+            }
+        }
         let cause = match interruption {
-            Interruption::Failed(error) => error,
+            Interruption::Failed(error) | Interruption::RelayLost(error) => error,
             Interruption::Ended(end) => self.explain(end),
             Interruption::Stop(stop) => return Err(stop),
         };
@@ -53,7 +61,7 @@ impl<M: Mounts> VolumeTask<M> {
                 })
             }
             Service::Down { .. } => {
-                self.mark_dead().await;
+                self.lose_utility().await;
                 self.reporter.waits_for(&cause);
                 self.report(EventKind::HealingFailed, &cause);
                 Ok(State::Pausing { until: Instant::now() + self.backoff.next() })
@@ -65,7 +73,7 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn interrupt(&mut self, cause: &Error) {
         self.service = Service::Down { since: Instant::now() };
         self.reporter.set_health(Health::Healing(self.reporter.mask(cause)));
-        self.mark_dead().await;
+        self.lose_utility().await;
         self.report(EventKind::Interrupted, cause);
     }
 

@@ -69,6 +69,9 @@ impl<M: Mounts> VolumeTask<M> {
                 }
                 while control.mount_requests.try_recv().is_ok() {}
                 let generation = self.last_generation.next();
+                if self.is_relayed() {
+                    supervisor.send(&Message::Relayed);
+                }
                 supervisor.send(&Message::Start(generation.0));
                 self.last_generation = generation;
                 self.utility = Utility::Running { supervisor, generation };
@@ -121,19 +124,36 @@ impl<M: Mounts> VolumeTask<M> {
             return Ok(State::Probing);
         }
         let request = self.during(control.next_mount_request()).await??;
+        if self.is_relayed() {
+            self.relay_to(&request).await.inspect_err(|error| request.refuse(error))?;
+            return Ok(State::Probing);
+        }
         let mounted = mounts.mount_fuse(id, request.options.clone()).await;
         let (connection, device) = mounted.inspect_err(|error| request.refuse(error))?;
         self.add_connection(connection);
         request.caller.send_device(&Message::Mounted, &device)?;
         // The supervisor comes last. So if it hands a descriptor to a later process, that one knows
         // that the utility has it too.
-        let supervisor = self.utility.supervisor().context("the supervisor has gone")?;
-        supervisor.send_device(&Message::Hold(id.0), &device)?;
-        self.connections.send_modify(|it| it.hold(id, device));
+        self.hold(id, device)?;
         Ok(State::Probing)
     }
 
+    /// Keeps the live connection's descriptor open, here and in the supervisor.
+    pub(super) fn hold(&self, id: ConnectionId, device: OwnedFd) -> Result<()> {
+        let supervisor = self.utility.supervisor().context("the supervisor has gone")?;
+        supervisor.send_device(&Message::Hold(id.0), &device)?;
+        self.connections.send_modify(|it| it.hold(id, device));
+        Ok(())
+    }
+
     pub(super) async fn probe(&mut self) -> Result<State, Interruption> {
+        if let Some(relay) = &self.relay {
+            self.during(relay.taken_over_by(self.last_generation)).await?;
+            // The relay has asked the utility itself, and the kernel knows the root already.
+            if self.connections.borrow().exposed().is_some() {
+                return Ok(State::Attaching);
+            }
+        }
         let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor()?);
         self.during(mounts.probe(anchor)).await??;
         Ok(State::Attaching)

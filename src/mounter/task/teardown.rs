@@ -11,6 +11,7 @@ use super::{BACKOFF, VolumeTask};
 use crate::log::OrLog;
 use crate::mounter::connections::{Connections, Server};
 use crate::mounter::mounts::Mounts;
+use crate::mounter::relay::LastWords;
 use crate::mounter::utility::{End, Utility};
 use crate::mounter::{EventKind, Health};
 use crate::protocol::Message;
@@ -31,6 +32,7 @@ impl<M: Mounts> VolumeTask<M> {
         self.close_connections();
         let targets: Vec<_> = self.publications.all().map(|it| it.target.clone()).collect();
         let mut utility = std::mem::replace(&mut self.utility, Utility::NoSupervisor);
+        let relay = self.relay.take();
         let this = &*self;
         let unmount = retry_forever(&this.reporter, || async {
             for target in &targets {
@@ -40,15 +42,18 @@ impl<M: Mounts> VolumeTask<M> {
         });
         // The unmount can wait for the utility, so this must not wait for the unmount.
         let stop_utility = async {
-            if may_hold_data {
-                let end = early_end.or(timeout_at(deadline, utility.end()).await.ok().flatten());
-                if let Some(failure) = this.flush_failure(end) {
-                    this.report(
-                        EventKind::FlushCutShort,
-                        format!("writes may be lost: {failure:#}"),
-                    );
-                }
+            let end = match early_end {
+                None if may_hold_data => timeout_at(deadline, utility.end()).await.ok().flatten(),
+                end => end,
+            };
+            let LastWords { losses, is_drained } = match relay {
+                Some(relay) => relay.stop().await,
+                None => LastWords::default(),
+            };
+            if may_hold_data && let Some(failure) = this.flush_failure(end, is_drained) {
+                this.report(EventKind::FlushCutShort, format!("writes may be lost: {failure:#}"));
             }
+            losses.iter().for_each(|what| this.report(EventKind::FileLost, what));
             this.reporter.waits_for(format_args!("{} is stopping", this.launcher.describe()));
             retry_forever(&this.reporter, || this.launcher.stop()).await;
             timeout(STOP_TIME, this.launcher.stopped()).await.or_debug("see the supervisor go");
@@ -98,12 +103,14 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     /// Explains how a utility that had to flush has failed. `None` is one that ran out of time.
-    fn flush_failure(&self, end: Option<End>) -> Option<Error> {
+    fn flush_failure(&self, end: Option<End>, is_drained: bool) -> Option<Error> {
         let Some(end) = end else {
             let limit = humantime::format_duration(self.settings.flush_wait);
             return Some(anyhow!("the utility was still running {limit} after the unmount"));
         };
-        (!end.is_success()).then(|| self.explain(end))
+        // The end of a socket is not that of the FUSE device, so most libraries call it an error.
+        let has_exited = matches!(&end, End::Exited { status, .. } if status.code().is_some());
+        (!(end.is_success() || is_drained && has_exited)).then(|| self.explain(end))
     }
 }
 

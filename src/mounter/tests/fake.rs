@@ -15,10 +15,12 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use crate::manifest::mounter::Mode;
+use super::fake_relay::FakeRelay;
+use crate::manifest::mounter::{Healing, Mode};
 use crate::mounter::connections::{Connection, ConnectionId, Connections, Server};
 use crate::mounter::control::{ControlSocket, Peer, Received, Transport};
 use crate::mounter::mounts::{Mounts, Remounted, Survey, Work};
+use crate::mounter::relay::Link;
 use crate::mounter::{EventKind, Launcher, Progress, Publication};
 use crate::protocol::Message;
 
@@ -41,11 +43,19 @@ pub enum Fault {
     UnmountFails,
     FlushFails,
     FlushHangs,
+    RelayDoesNotStart,
+    /// The relay cannot use the next utility.
+    UtilityIsUnfit,
 }
 
 #[derive(Default)]
 pub struct World {
     pub mode: Mode,
+    pub healing: Healing,
+    pub relay: Option<FakeRelay>,
+    pub relay_starts: u32,
+    /// The containers that have files open.
+    pub holders: Vec<String>,
     /// Whether a privileged utility makes a mount that the kernel serves, and exits.
     pub mounts_by_kernel: bool,
     pub faults: BTreeSet<Fault>,
@@ -75,12 +85,12 @@ pub struct Supervisor {
 #[derive(Clone, Default)]
 pub struct Fake(pub Arc<Mutex<World>>);
 
-fn device() -> OwnedFd {
+pub fn device() -> OwnedFd {
     std::fs::File::open("/dev/null").unwrap().into()
 }
 
 impl World {
-    fn has(&self, fault: Fault) -> bool {
+    pub fn has(&self, fault: Fault) -> bool {
         self.faults.contains(&fault)
     }
 
@@ -93,8 +103,14 @@ impl World {
     /// Ends the utility, if one runs, with a wait status.
     pub fn end_utility(&mut self, status: i32) {
         if self.supervisor.as_mut().and_then(|it| it.running.take()).is_some() {
+            self.relay.iter_mut().for_each(|relay| relay.serving = None);
             self.tell_core(Message::Ended(status, format!("the password is {SECRET}")), None);
         }
+    }
+
+    pub fn kill_supervisor(&mut self) {
+        self.supervisor = None;
+        self.relay.iter_mut().for_each(|relay| relay.serving = None);
     }
 
     pub fn running(&self) -> Option<u32> {
@@ -176,7 +192,7 @@ impl Transport for Call {
             Message::Release(id) => drop(supervisor.held.remove(&id)),
             Message::Start(generation) => self.fake.start_utility(world, generation),
             Message::Kill => world.end_utility(libc::SIGKILL),
-            Message::Served => {
+            Message::Served if world.mode == Mode::Privileged => {
                 // A privileged utility has opened the device by itself.
                 if let Some(id) = supervisor.running.filter(|id| !supervisor.held.contains_key(id))
                 {
@@ -234,7 +250,7 @@ impl Launcher for Fake {
 
     fn stop(&self) -> BoxFuture<'_, Result<()>> {
         self.act(|world| {
-            world.supervisor = None;
+            world.kill_supervisor();
             Ok(())
         })
         .boxed()
@@ -301,6 +317,7 @@ impl Mounts for FakeMounts {
                 control: self.fake.listen(world),
                 connections,
                 secrets,
+                relay: self.fake.call_relay(world),
             }))
         };
         self.fake.act(survey).await
@@ -314,6 +331,16 @@ impl Mounts for FakeMounts {
         _: String,
     ) -> Result<(Connection<ConnectionId>, OwnedFd)> {
         Ok((self.add_anchor(id).await?, device()))
+    }
+
+    async fn start_relay(&self) -> Result<Peer> {
+        self.fake.act(|world| self.fake.start_relay(world)).await
+    }
+
+    fn link(&self) -> Result<Link> {
+        let [relay_end, utility_end, relay_lifeline, supervisor_lifeline] =
+            [(); 4].map(|()| device());
+        Ok(Link { relay_end, utility_end, inode: 0, relay_lifeline, supervisor_lifeline })
     }
 
     async fn clear_utility_mount(&self) -> Result<()> {
@@ -387,6 +414,10 @@ impl Mounts for FakeMounts {
         self.fake.act(remount).await
     }
 
+    async fn holders(&self, _: Vec<Arc<ConnectionId>>) -> Result<Vec<String>> {
+        Ok(self.fake.0.lock().holders.clone())
+    }
+
     async fn remember_nested(&self) {}
 
     fn has_unhealed_sibling(&self) -> bool {
@@ -394,6 +425,8 @@ impl Mounts for FakeMounts {
     }
 
     async fn drain(&self, id: ConnectionId, _device: Arc<OwnedFd>, release: impl Work<()>) {
+        let relayed = self.fake.0.lock().relay.as_ref().and_then(|relay| relay.connection);
+        assert_ne!(relayed, Some(id.0), "a relay and a drain would share a connection");
         self.fake.0.lock().waiting_calls.insert(id);
         release.await;
         self.fake.0.lock().waiting_calls.remove(&id);

@@ -1,7 +1,9 @@
 //! Tests of a volume's state machine, with a fake world and a paused clock.
 
 mod fake;
+mod fake_relay;
 mod random;
+mod relayed;
 mod scenarios;
 
 use std::collections::BTreeSet;
@@ -13,7 +15,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep};
 
 use super::{Error, Health, Origin, Publication, Settings, Volume, VolumeConfig, VolumeSpec, task};
-use crate::manifest::mounter::Mode;
+use crate::manifest::mounter::{Healing, Mode};
 use fake::{Fake, FakeMounts, SECRET, World};
 
 const SETTINGS: Settings = Settings {
@@ -22,6 +24,7 @@ const SETTINGS: Settings = Settings {
     abandon_after: Duration::from_secs(180),
     can_attach_beneath: true,
     can_resend: true,
+    is_in_container: false,
 };
 const CALL_TIME: Duration = Duration::from_secs(20);
 
@@ -63,10 +66,13 @@ impl Host {
 
     fn open(&mut self, origin: Origin) {
         let (fake, mode) = (self.fake.clone(), self.world().mode);
+        let healing = self.world().healing;
         let config = VolumeConfig {
             spec: VolumeSpec {
                 mounter: "m".into(),
                 mode,
+                healing,
+                writes_stored_by: None,
                 user: 0,
                 restrictions: Default::default(),
             },
@@ -151,7 +157,10 @@ impl Host {
     fn assert_whole(&self) {
         assert_eq!(self.health(), Health::Serving);
         let world = self.world();
-        let live = world.running().unwrap();
+        let running = world.running().unwrap();
+        assert_eq!(world.relay.is_some(), world.healing == Healing::Transparent);
+        assert!(world.relay.iter().all(|relay| relay.serving == Some(running)));
+        let live = world.relay.as_ref().map_or(running, |relay| relay.connection.unwrap());
         assert!(!world.binds.is_empty() && world.binds.values().all(|id| id.0 == live));
         assert_eq!(Vec::from_iter(world.anchors.iter().map(|id| id.0)), [live]);
         assert_eq!(Vec::from_iter(world.supervisor.as_ref().unwrap().held.keys()), [&live]);
@@ -161,7 +170,7 @@ impl Host {
     fn assert_nothing_is_left(&self) {
         let world = self.world();
         assert!(matches!(self.health(), Health::Gone(_)), "{:?}", self.health());
-        assert!(!world.is_recorded && world.supervisor.is_none());
+        assert!(!world.is_recorded && world.supervisor.is_none() && world.relay.is_none());
         assert!(world.anchors.is_empty() && world.binds.is_empty());
     }
 }

@@ -9,11 +9,16 @@ use proptest::sample::select;
 
 use super::Host;
 use super::fake::{Fault, SECRET};
-use crate::manifest::mounter::Mode;
+use crate::manifest::mounter::{Healing, Mode};
 use crate::mounter::Health;
 
+const KINDS: [(Mode, Healing); 3] = [
+    (Mode::Fuse, Healing::Remount),
+    (Mode::Fuse, Healing::Transparent),
+    (Mode::Privileged, Healing::Remount),
+];
 const TARGETS: [&str; 3] = ["a", "b", "c"];
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 14] = [
     Fault::LaunchFails,
     Fault::SupervisorIsLost,
     Fault::UtilityExits,
@@ -26,6 +31,8 @@ const FAULTS: [Fault; 12] = [
     Fault::UnmountFails,
     Fault::FlushFails,
     Fault::FlushHangs,
+    Fault::RelayDoesNotStart,
+    Fault::UtilityIsUnfit,
 ];
 
 #[derive(Clone, Debug)]
@@ -34,6 +41,7 @@ enum Event {
     Unpublish(&'static str),
     KillUtility,
     KillSupervisor,
+    KillRelay,
     RestartHost,
     Begin(Fault),
     EndFaults,
@@ -45,6 +53,7 @@ fn event() -> impl Strategy<Value = Event> {
         2 => select(&TARGETS[..]).prop_map(Event::Unpublish),
         4 => Just(Event::KillUtility),
         2 => Just(Event::KillSupervisor),
+        1 => Just(Event::KillRelay),
         3 => Just(Event::RestartHost),
         2 => select(&FAULTS[..]).prop_map(Event::Begin),
         2 => Just(Event::EndFaults),
@@ -71,7 +80,8 @@ fn play(host: &mut Host, event: Event, gap: Duration) {
             return;
         }
         Event::KillUtility => host.world().end_utility(libc::SIGKILL),
-        Event::KillSupervisor => host.world().supervisor = None,
+        Event::KillSupervisor => host.world().kill_supervisor(),
+        Event::KillRelay => host.world().relay = None,
         Event::RestartHost => host.restart(),
         Event::Begin(fault) => drop(host.world().faults.insert(fault)),
         Event::EndFaults => host.world().faults.clear(),
@@ -80,23 +90,25 @@ fn play(host: &mut Host, event: Event, gap: Duration) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 3000, ..crate::seeded() })]
 
     #[test]
     fn any_order_of_events_is_safe_and_converges(
-        mode in select(&[Mode::Fuse, Mode::Privileged][..]),
+        (mode, healing) in select(&KINDS[..]),
         events in prop::collection::vec((event(), gap()), 1..40),
     ) {
         let mut host = Host::new(mode);
+        host.world().healing = healing;
         for (event, gap) in events {
             play(&mut host, event, gap);
             let health = format!("{:?}", host.health());
             prop_assert!(!health.contains(SECRET));
         }
 
-        // A utility that never mounts, and a bind that was left, both wait for one more crash.
+        // A utility that never mounts, and a bind that was left, both wait for one more remount.
         host.world().faults.clear();
         host.pass_seconds(60);
+        host.world().relay = None;
         host.world().end_utility(libc::SIGKILL);
         host.pass_seconds(60);
         if !matches!(host.health(), Health::Gone(_)) {

@@ -1,0 +1,249 @@
+//! The relay's process: it moves messages between the kernel, `fuse::Relay` and a utility.
+//!
+//! `relay STORED_BY JOURNAL_BYTES WAIT_MILLISECONDS [leave-cgroup]`, with a listening socket on
+//! stdin. It runs on the node and outlives both the utility's pod and the driver.
+
+mod calls;
+mod confinement;
+mod device;
+mod driver;
+mod pace;
+mod session;
+
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use crate::fuse::{Config, Relay, Report, StoredBy};
+use crate::protocol::Message;
+use crate::sys::{self, POLLIN, PollFd};
+use calls::Inbox;
+use device::Device;
+use driver::Driver;
+use pace::Pace;
+use session::{Session, Signal};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long the relay has to be idle before it gives memory back.
+const REST: Duration = Duration::from_secs(1);
+const ENODEV: i32 = 19;
+
+pub fn main(arguments: &[OsString]) -> io::Result<()> {
+    let arguments: Vec<_> = arguments.iter().filter_map(|it| it.to_str()).collect();
+    let [stored_by, journal_limit, wait_limit, rest @ ..] = &arguments[..] else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let config = Config {
+        stored_by: StoredBy {
+            fsync: stored_by.contains("fsync"),
+            close: stored_by.contains("close"),
+        },
+        journal_limit: journal_limit.parse().map_err(io::Error::other)?,
+        wait_limit: Duration::from_millis(wait_limit.parse().map_err(io::Error::other)?),
+        token: RandomState::new().hash_one(std::process::id()),
+    };
+    sys::detach();
+    confinement::enter(rest.contains(&"leave-cgroup"))?;
+    let mut driver = Driver::accept()?;
+    // The driver waits for the parent, and so has no child to reap.
+    if !calls::fork_into_background()? {
+        return Ok(());
+    }
+    calls::keep_freed_memory();
+    let Some((Message::Hold(connection), Some(device))) = driver.await_first_message()? else {
+        return Ok(());
+    };
+    let device = Device::new(device)?;
+    let relay = Relay::new(config, Box::new(device.clone()));
+    let (links, inbox, pace) = Default::default();
+    let (session, unmounted_at, start) = (None, None, Instant::now());
+    let wait_limit = config.wait_limit;
+    Process {
+        relay,
+        connection,
+        device,
+        driver,
+        session,
+        links,
+        inbox,
+        pace,
+        start,
+        wait_limit,
+        unmounted_at,
+    }
+    .run()
+}
+
+struct Process {
+    relay: Relay,
+    /// The driver's id for the connection.
+    connection: u32,
+    device: Device,
+    driver: Driver,
+    session: Option<Session>,
+    /// The descriptors for the next session that have come so far.
+    links: Vec<OwnedFd>,
+    inbox: Inbox,
+    pace: Pace,
+    start: Instant,
+    wait_limit: Duration,
+    unmounted_at: Option<Instant>,
+}
+
+impl Process {
+    fn run(mut self) -> io::Result<()> {
+        let (mut last_tick, mut is_rested) = (self.start, true);
+        while !self.is_done() {
+            let [socket, lifeline] = Session::waits(self.session.as_ref());
+            let [listener, driver] = self.driver.waits();
+            let device =
+                PollFd::new(self.unmounted_at.is_none().then(|| self.device.as_fd()), POLLIN);
+            let mut waits = [device, socket, lifeline, listener, driver];
+            let ticks = self.relay.needs_ticks() || self.unmounted_at.is_some();
+            let retry = self.session.as_ref().and_then(Session::patience);
+            let limit = retry.or(ticks.then_some(TICK)).or((!is_rested).then_some(REST));
+            let now = self.pace.wait(&mut waits, limit)?;
+            let [device, socket, lifeline, listener, driver] = waits.map(|it| it.revents != 0);
+
+            self.relay.set_time(now - self.start);
+            if socket {
+                self.hear_utility();
+            }
+            if device {
+                self.hear_kernel(now);
+            }
+            if lifeline {
+                self.hear_lifeline();
+            }
+            if driver && self.hear_driver() == Some(Message::Kill) {
+                break;
+            }
+            if listener {
+                self.greet_driver();
+            }
+            if now >= last_tick + TICK {
+                self.relay.tick();
+                last_tick = now;
+            }
+            self.speak();
+
+            let is_idle = !(device || socket || lifeline) && retry.is_none();
+            if is_idle && !is_rested {
+                self.rest();
+            }
+            is_rested = is_idle;
+        }
+        self.relay.give_up();
+        self.pass_reports_on();
+        Ok(())
+    }
+
+    /// Tells whether there is nothing left to serve, and nobody to end this process. News of a loss
+    /// waits a while for a driver.
+    fn is_done(&mut self) -> bool {
+        let Some(since) = self.unmounted_at else { return false };
+        if self.session.is_some() || self.driver.is_connected() {
+            return false;
+        }
+        self.relay.give_up();
+        self.pass_reports_on();
+        !self.driver.has_unheard_loss() || since.elapsed() > self.wait_limit
+    }
+
+    fn hear_kernel(&mut self, now: Instant) {
+        match self.inbox.read(self.device.as_fd()) {
+            Ok(request) => self.relay.hear_kernel(request),
+            Err(error) if error.raw_os_error() == Some(ENODEV) => {
+                self.unmounted_at = Some(now);
+                self.relay.finish();
+            }
+            // The request's caller has taken it back.
+            Err(_) => {}
+        }
+    }
+
+    fn hear_utility(&mut self) {
+        if let Some(message) = self.session.as_mut().and_then(|it| it.receive(&mut self.inbox)) {
+            self.relay.hear_utility(message);
+        }
+    }
+
+    fn hear_lifeline(&mut self) {
+        match self.session.as_ref().and_then(Session::signal) {
+            Some(Signal::Drain) => self.relay.drain(),
+            Some(Signal::Ended) => self.end_session(),
+            None => {}
+        }
+    }
+
+    fn end_session(&mut self) {
+        let Some(mut session) = self.session.take() else { return };
+        let unread = session.take_back_unread();
+        while let Some(message) = session.receive(&mut self.inbox) {
+            self.relay.hear_utility(message);
+        }
+        self.relay.disconnect(&unread);
+        self.pass_reports_on();
+    }
+
+    /// Takes a message from the driver. Returns it, unless it has been dealt with.
+    fn hear_driver(&mut self) -> Option<Message> {
+        let (message, fd) = self.driver.receive()?;
+        let Message::Link(generation) = message else { return Some(message) };
+        self.links.extend(fd);
+        if self.links.len() == Session::DESCRIPTORS {
+            self.end_session();
+            let descriptors = std::mem::take(&mut self.links).try_into().ok()?;
+            self.session = Some(Session::new(generation, descriptors));
+            self.relay.connect();
+        }
+        None
+    }
+
+    fn greet_driver(&mut self) {
+        self.links.clear();
+        let serving = self.session.as_ref().filter(|it| it.is_ready).map(|it| it.generation);
+        self.driver.greet(self.connection, self.device.as_fd(), serving);
+    }
+
+    fn speak(&mut self) {
+        self.pass_reports_on();
+        if let Some(session) = &mut self.session {
+            session.send(&mut self.relay);
+        }
+    }
+
+    fn pass_reports_on(&mut self) {
+        for report in self.relay.take_reports() {
+            let message = match (report, &mut self.session) {
+                (Report::Lost(what), _) => Message::Lost(what),
+                (Report::Overdue, _) => Message::Overdue,
+                (_, None) => continue,
+                (Report::Refused(reason), Some(session)) => {
+                    Message::Unfit(session.generation, reason)
+                }
+                (Report::Failed(reason), Some(session)) => {
+                    Message::Failed(session.generation, reason)
+                }
+                (Report::Ready, Some(session)) => {
+                    session.is_ready = true;
+                    Message::Ready(session.generation)
+                }
+                (Report::Drained, Some(session)) => {
+                    session.close();
+                    Message::Drained
+                }
+            };
+            self.driver.queue(message);
+        }
+        self.driver.flush();
+    }
+
+    fn rest(&mut self) {
+        self.relay.shrink();
+        self.inbox = Inbox::default();
+        calls::give_back_freed_memory();
+    }
+}
