@@ -81,6 +81,8 @@ pub struct File {
     pub length: u64,
     /// The lengths that the store may have for it, if nobody else changes it.
     pub stored_lengths: RangeInclusive<u64>,
+    /// The length to which a request in flight may have cut it.
+    pub truncation: Option<u64>,
     /// Its mode, while that is widened to open it again.
     pub true_mode: Option<u32>,
 }
@@ -130,6 +132,7 @@ impl Files {
             has_appends: false,
             length,
             stored_lengths: length..=length,
+            truncation: None,
             true_mode: None,
         });
         file.handles.push(self.last_handle);
@@ -157,7 +160,8 @@ impl Files {
         self.journal_bytes += file.journal.bytes();
         if file.journal.is_empty() {
             // The upper end stays, as a write may be in flight.
-            file.stored_lengths = file.length..=file.length.max(*file.stored_lengths.end());
+            let least = file.length.min(file.truncation.unwrap_or(u64::MAX));
+            file.stored_lengths = least..=file.length.max(*file.stored_lengths.end());
             file.has_appends = false;
         }
     }

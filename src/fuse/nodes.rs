@@ -130,6 +130,11 @@ impl Nodes {
         self.by_name.get(name).copied()
     }
 
+    pub fn has_names_in(&self, directory: NodeId) -> bool {
+        let first = self.by_name.range(Name::new(directory, b"")..).next();
+        first.is_some_and(|(name, _)| name.parent == directory)
+    }
+
     pub fn with_remote(&self, remote: u64) -> Option<NodeId> {
         self.by_remote.get(&remote).copied()
     }

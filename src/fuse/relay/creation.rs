@@ -68,7 +68,7 @@ impl Job {
         let handle = Handle::new(node.node, request.caller(), request.get(open::FLAGS), remote);
         let id = self.add_handle(handle, &mut reply.body_mut()[entry::SIZE..]);
         if is_empty {
-            self.begin_change(node.node, Some(0));
+            self.end_truncation(node.node, 0);
             let creation = request.clone().without_names(open::CREATE_SIZE);
             self.record(node.node, Some(id), Change::Create(creation));
         }

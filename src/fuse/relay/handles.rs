@@ -9,6 +9,7 @@ use super::super::wire::{
     Errno, HANDLE, Reply, Request, attr_out, errno, flag, getattr, opcode, open, opened, release,
 };
 use super::job::{Job, Step, survived};
+use super::writing::Resize;
 
 impl Job {
     pub async fn open(&self, request: &Request) -> Result<(), Errno> {
@@ -38,8 +39,7 @@ impl Job {
         handle.listing = is_directory.then(Listing::default);
         let id = self.add_handle(handle, reply.body_mut());
         if truncates {
-            self.begin_change(node, Some(0));
-            self.state().files.by_node.entry(node).and_modify(|file| file.length = 0);
+            self.end_truncation(node, 0);
             self.record(node, Some(id), Change::Empty);
         }
         drop(turn);
@@ -64,7 +64,7 @@ impl Job {
             return Err(errno::STALE.into());
         }
         if truncates {
-            self.begin_change(node, Some(0));
+            self.begin_change(node, Resize::To(0));
         } else if needs_stamp {
             let request =
                 Request::new(opcode::GETATTR, remote, getattr::SIZE).by(self.caller.get());

@@ -48,11 +48,17 @@ impl Job {
         let id = {
             let state = self.state();
             let id = state.nodes.named(name).ok_or(errno::NOTCONN)?;
-            let node = state.nodes.get(id).filter(|it| it.kind() == kind::DIRECTORY);
-            let node = node.ok_or(errno::NOTCONN)?;
+            let node = state.nodes.get(id).ok_or(errno::NOTCONN)?;
+            // The kernel would cut an open file's pages to a length that may be old.
+            let is_closed_file =
+                node.kind() == kind::REGULAR && !state.files.by_node.contains_key(&id);
+            if node.kind() != kind::DIRECTORY && !is_closed_file {
+                return Err(errno::NOTCONN);
+            }
             let attributes = &mut reply.body_mut()[entry::ATTR];
             attr::INO.set(attributes, node.ino);
             attr::MODE.set(attributes, node.mode);
+            attr::LENGTH.set(attributes, node.stamp.length);
             attr::LINKS.set(attributes, 1);
             id
         };
@@ -220,13 +226,17 @@ impl State {
             let is_resized = !node.is_stamp_old && node.stamp.length != now.length;
             node.has_changed |=
                 node.kind() == kind::REGULAR && (is_touched || is_replaced || is_resized);
+            (node.stamp, node.is_stamp_old, node.is_own_work) = (now, false, false);
             return true;
         };
         // A replay of the whole file leaves nothing of any other version.
-        file.journal().is_whole_file()
-            || (!is_replaced
-                && file.stored_lengths.contains(&now.length)
-                && (file.is_written || !is_touched))
+        if file.journal().is_whole_file() {
+            node.stamp.ino = now.ino;
+            return true;
+        }
+        !is_replaced
+            && file.stored_lengths.contains(&now.length)
+            && (file.is_written || !is_touched)
     }
 
     /// Notes the attributes that the utility has given for a node, and rewrites them for the kernel.

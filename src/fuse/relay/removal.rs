@@ -177,19 +177,24 @@ impl Job {
             let known = self.state().nodes.named(name);
             known.map(|node| self.hold(node))
         });
+        // A rename over a directory that is in use will mostly fail, so that one keeps its name.
+        let is_contested =
+            target.as_ref().is_some_and(|it| self.state().is_busy_directory(it.node));
         let mut has_begun = false;
         let work = async || {
             let is_in_doubt = self.is_in_doubt();
             let addressed = self.address_rename(request, [from, to]).await?;
             if is_in_doubt && self.peek(from).await?.is_none() {
                 let is_there = self.peek(to).await?.is_some();
-                let is_same =
-                    source.as_ref().is_none_or(|it| self.state().nodes.named(to) == Some(it.node));
+                let is_named = |it: &Hold<'_>| self.state().nodes.named(to) == Some(it.node);
+                let is_same = is_contested || source.as_ref().is_none_or(is_named);
                 return if is_there && is_same { Ok(()) } else { Err(errno::IO.into()) };
             }
             has_begun = true;
             self.ticket(|ticket| ticket.must_finish = true);
-            self.state().rebind(to, source.as_ref());
+            if !is_contested {
+                self.state().rebind(to, source.as_ref());
+            }
             // A rename that is not atomic may have been half done.
             let result = survived(self.perform(addressed).await)?;
             Ok(result.map(drop).map_err(|errno| if is_in_doubt { errno::IO } else { errno })?)
@@ -197,6 +202,9 @@ impl Job {
         let result = self.attempt(work).await;
         let mut state = self.state();
         if result.is_ok() {
+            if is_contested {
+                state.rebind(to, source.as_ref());
+            }
             state.nodes.unbind(from);
         } else if has_begun {
             state.rebind(to, target.as_ref());
@@ -240,6 +248,11 @@ impl State {
             Some(hold) => self.nodes.bind(name, hold.node),
             None => self.nodes.unbind(name),
         }
+    }
+
+    fn is_busy_directory(&self, node: NodeId) -> bool {
+        self.nodes.get(node).is_some_and(|it| it.kind() == kind::DIRECTORY)
+            && (self.nodes.has_names_in(node) || self.files.by_node.contains_key(&node))
     }
 
     /// Returns how the names start that this relay has given to unlinked files.

@@ -9,6 +9,7 @@ use super::super::wire::{
     setattr, transfer, written,
 };
 use super::job::{Fault, Job, Step, survived};
+use super::writing::Resize;
 
 /// What the owner needs to open a file for reading and writing.
 const OWNER_ACCESS: u32 = 0o600;
@@ -244,6 +245,7 @@ impl Job {
             return Ok(());
         }
         let remote = self.connect_or_create(node).await?;
+        self.begin_change(node, Resize::No);
         let (changes, through, caller, mode, truncating, stored_by, has_promised) = {
             let state = self.state();
             let journal = state.files.by_node.get(&node).ok_or(errno::BADF)?.journal();

@@ -9,9 +9,18 @@ use super::super::wire::{
     opcode, release, setattr, transfer, written,
 };
 use super::job::{Job, Step, survived};
+use super::state::Phase;
 
 /// How much one read asks for, when the relay reads by itself. Every utility allows this.
 const READ_SIZE: usize = 4096;
+
+/// What a change does to a file's length.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Resize {
+    No,
+    AtLeast(u64),
+    To(u64),
+}
 
 impl Job {
     pub async fn write(&self, request: &Request) -> Result<(), Errno> {
@@ -23,7 +32,7 @@ impl Job {
         self.make_room(length).await?;
         let work = async || {
             let addressed = self.address(request).await?;
-            self.begin_change(node, Some(offset.saturating_add(length as u64)));
+            self.begin_change(node, Resize::AtLeast(offset.saturating_add(length as u64)));
             if !appends || !self.is_in_doubt() {
                 return Ok(self.perform(addressed).await?.get(written::LENGTH) as usize);
             }
@@ -81,14 +90,15 @@ impl Job {
     /// Serves SETATTR, FALLOCATE and COPY_FILE_RANGE. All three can be repeated.
     pub async fn change(&self, request: &Request) -> Result<(), Errno> {
         let (code, handle) = (request.opcode(), request.handle());
-        let end =
-            |offset, length| Some(request.get::<u64>(offset).saturating_add(request.get(length)));
-        let (node, length) = match code {
+        let end = |offset, length| {
+            Resize::AtLeast(request.get::<u64>(offset).saturating_add(request.get(length)))
+        };
+        let (node, resize) = match code {
             opcode::FALLOCATE => (request.node(), end(fallocate::OFFSET, fallocate::LENGTH)),
-            opcode::SETATTR => {
-                let truncates = request.get(setattr::VALID) & setattr::HAS_LENGTH != 0;
-                (request.node(), truncates.then(|| request.get(setattr::LENGTH)))
+            opcode::SETATTR if request.get(setattr::VALID) & setattr::HAS_LENGTH != 0 => {
+                (request.node(), Resize::To(request.get(setattr::LENGTH)))
             }
+            opcode::SETATTR => (request.node(), Resize::No),
             // The data would not pass the journal. On this error the kernel reads and writes.
             _ if self.state().config.stored_by != StoredBy::WRITE => return Err(errno::OPNOTSUPP),
             _ => (request.get(copy::TARGET_NODE), end(copy::TARGET_OFFSET, copy::LENGTH)),
@@ -102,35 +112,47 @@ impl Job {
                 let target = self.remote_handle(request.get(copy::TARGET_HANDLE))?;
                 addressed = addressed.with(copy::TARGET_HANDLE, target);
             }
-            self.begin_change(node, length);
+            self.begin_change(node, resize);
             self.perform(addressed).await
         };
         let mut reply = self.attempt(work).await?;
         if code == opcode::SETATTR {
             self.state().observe(node, &mut reply.body_mut()[attr_out::ATTR]);
-            self.state()
-                .files
-                .by_node
-                .entry(node)
-                .and_modify(|it| it.length = length.unwrap_or(it.length));
         }
-        let is_emptied = code == opcode::SETATTR && length == Some(0);
+        if let Resize::To(length) = resize {
+            self.end_truncation(node, length);
+        }
+        let is_emptied = resize == Resize::To(0);
         let change = if is_emptied { Change::Empty } else { Change::Request(request.clone()) };
-        self.record(node, handle.filter(|_| length.is_some()), change);
+        self.record(node, handle.filter(|_| resize != Resize::No), change);
         self.answer(reply);
         Ok(())
     }
 
-    /// Notes that a node may differ from its stamp from now on. `length` is one that it may get.
-    pub fn begin_change(&self, node: NodeId, length: Option<u64>) {
+    /// Notes that a node may differ from its stamp from now on.
+    pub fn begin_change(&self, node: NodeId, resize: Resize) {
         let mut state = self.state();
         if let Some(node) = state.nodes.get_mut(node) {
             (node.is_stamp_old, node.is_own_work) = (true, true);
         }
-        if let (Some(file), Some(length)) = (state.files.by_node.get_mut(&node), length) {
-            file.is_written = true;
-            file.allow_length(length);
-        }
+        let Some(file) = state.files.by_node.get_mut(&node) else { return };
+        let length = match resize {
+            Resize::No => return,
+            Resize::AtLeast(end) => end.max(file.length),
+            Resize::To(length) => *file.truncation.insert(length),
+        };
+        file.is_written = true;
+        file.allow_length(length);
+    }
+
+    pub fn end_truncation(&self, node: NodeId, length: u64) {
+        self.begin_change(node, Resize::To(length));
+        let mut state = self.state();
+        state
+            .files
+            .by_node
+            .entry(node)
+            .and_modify(|it| (it.length, it.truncation) = (length, None));
     }
 
     /// Keeps an acknowledged change until it is stored. One without a handle is kept only to be
@@ -196,8 +218,13 @@ impl Job {
         let (node, id, is_close) =
             (request.node(), request.get(HANDLE), request.opcode() == opcode::FLUSH);
         let can_write = self.state().files.handles.get(&id).is_some_and(|it| it.can_write());
+        let is_down = self.state().phase == Phase::Down;
         if is_close && let Some(file) = self.state().files.by_node.get_mut(&node) {
             file.locks.close(request.get(release::OWNER));
+            // Each `exec` closes files, and a reader's close has nothing to tell the next utility.
+            if is_down && !can_write {
+                return Ok(());
+            }
         }
         let work = async || {
             let addressed = match survived(self.address(request).await)? {
