@@ -99,9 +99,10 @@ pub fn run(app: Process, loads: &[Load], troubles: u64, mut trouble: impl FnMut(
     let counts: Vec<_> = loads.iter().map(|_| AtomicU64::new(0)).collect();
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
-        let start = |(&load, count)| {
-            let (is_over, count): (_, &AtomicU64) = (&is_over, count);
+        let start = |(index, &load): (usize, &Load)| {
+            let (is_over, count) = (&is_over, &counts[index]);
             let work = move || {
+                keep_descriptors_to_this_thread();
                 load.hold(app, &mut |step| {
                     while !is_over.load(SeqCst) {
                         step(count.load(SeqCst));
@@ -112,7 +113,7 @@ pub fn run(app: Process, loads: &[Load], troubles: u64, mut trouble: impl FnMut(
             };
             thread::Builder::new().name(format!("{load:?}")).spawn_scoped(scope, work).unwrap()
         };
-        let threads: Vec<_> = loads.iter().zip(&counts).map(start).collect();
+        let threads: Vec<_> = loads.iter().enumerate().map(start).collect();
         let _stop = Stop(&is_over);
         for round in 0..=troubles {
             for ((load, count), thread) in loads.iter().zip(&counts).zip(&threads) {
@@ -128,6 +129,13 @@ pub fn run(app: Process, loads: &[Load], troubles: u64, mut trouble: impl FnMut(
         }
     });
     Done(loads.iter().copied().zip(counts.into_iter().map(AtomicU64::into_inner)).collect())
+}
+
+/// Otherwise each program that the test starts would close the loads' files, and wait for that.
+#[expect(unsafe_code)]
+fn keep_descriptors_to_this_thread() {
+    // SAFETY: a load passes no descriptor to another thread.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_FILES) }, 0);
 }
 
 /// Stops the loads, also after a panic.

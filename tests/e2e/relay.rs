@@ -146,16 +146,17 @@ fn gocryptfs_outlasts_20_kills() {
 fn nested_mounts_and_sub_paths_stay_even_past_the_wait_limit() {
     with_bindfs(|_| {
         let serve = Serve::start(&[("MOUNTLET_HEAL_WAIT", "1s")]);
-        let pod = start_demanding(transparent("Write", switchable()));
+        let script = "test ! -e $1/down && exec bindfs -f -o entry_timeout=0,attr_timeout=99 -p a+rwX $1 $MOUNT_POINT";
+        let pod = start_demanding(transparent("Write", scripted(script)));
         pod.assert_whole();
         let (mounts, mut open) =
             (pod.app.proc("mountinfo"), File::open(pod.app.path("/data/greeting")).unwrap());
         outage(|| {
             assert_errno(fs::write(pod.app.path("/data/new"), ""), libc::ENOTCONN);
-            assert_eq!(pod.app.read("/data/scratch/note"), "kept\n");
-            assert_errno(fs::read(pod.app.path("/data/single-not")), libc::ENOTCONN);
-            // Its name has expired by now, and the kernel asks for it again.
-            assert_eq!(pod.app.read("/data/single"), "other\n");
+            for path in ["/data/scratch/note", "/data/single"] {
+                // The kernel asks for the name again, and on an error would drop the mount on it.
+                fs::metadata(pod.app.path(path)).ok();
+            }
             await_event("calls fail until there is one");
         });
         await_event("open files go on");

@@ -11,7 +11,8 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::mounter_fixtures::{IDLE, Process, own_mounts, pod};
+use crate::loads::{self, APP_IMAGE, Done, Load, app_pod};
+use crate::mounter_fixtures::{Process, own_mounts, pod};
 use crate::pods::{merged, run, with_busybox};
 use crate::sandbox::{Output, Sandbox, eventually, peers, project, sh};
 use crate::serve::{apply, ctl, ready, serve};
@@ -38,6 +39,7 @@ impl Shipped {
     ) -> Self {
         sandbox.load_recipe(name);
         sandbox.load_image("docker.io/library/busybox:1.37", &[]);
+        sandbox.load_image(APP_IMAGE, &["sqlite3"]);
         let read = |file| fs::read_to_string(project(&format!("mounters/{name}/{file}"))).unwrap();
         let fill = |text: String, (from, to): &(&str, &str)| text.replace(from, to);
         let example = placeholders.iter().fold(read("example.yaml"), fill);
@@ -83,7 +85,7 @@ impl Shipped {
     /// Calls `body` with an application that has the volume at `/data`, on a lasting node.
     fn with_app(&self, attributes: Value, body: impl FnOnce(Process)) {
         let node = serve(&[]);
-        apply(&[&self.objects[..], &[pod("app", self.volume(attributes), IDLE)]].concat());
+        apply(&[&self.objects[..], &[app_pod(self.volume(attributes))]].concat());
         ready("app");
         let app = Process::app("app");
         assert_eq!(app.read("/data/greeting"), "hello\n");
@@ -97,6 +99,14 @@ impl Shipped {
 
     fn utility(&self) -> Process {
         Process::wait_for(self.program, |words| words.first() == Some(&self.program))
+    }
+
+    /// Kills the utility 20 times under these loads, and asserts that no file is reported lost.
+    fn crash_under(&self, app: Process, loads: &[Load]) -> Done {
+        let done = loads::run(app, loads, 20, |_| self.utility().kill());
+        let events = ctl("describe pod app");
+        assert!(!events.contains("FileLost"), "{events}");
+        done
     }
 
     /// Kills the utility, and reads a file that the kernel has not cached, at the first try.
@@ -118,6 +128,7 @@ fn write_synced(app: Process) -> File {
 fn make_docs() {
     sh("mount -t tmpfs -o mode=755 srv /srv; mkdir -p /srv/share/docs /srv/mountlet
         cd /srv/share/docs; echo hello | tee greeting >unread; chmod 777 .");
+    loads::prepare("/srv/share/docs".as_ref());
 }
 
 /// It ends with the sandbox.
@@ -155,6 +166,12 @@ fn in_store(arguments: &[&str]) -> Output {
     Output::of(rclone.args(arguments))
 }
 
+/// Asserts that the store has exactly what the loads have written.
+fn assert_in_bucket(done: Option<Done>) {
+    in_store(&["copy", ":s3:example-bucket/docs/loads", "copy/loads"]).success();
+    done.unwrap().assert_stored_in("copy".as_ref());
+}
+
 fn stored(name: &str) -> String {
     in_store(&["cat", &format!(":s3:example-bucket/docs/{name}")]).stdout
 }
@@ -167,7 +184,7 @@ fn squashfs() {
             mkdir /srv/mountlet/squashfs; mksquashfs . /srv/mountlet/squashfs/docs.sqfs");
         let shipped = Shipped::load(sandbox, "squashfs", "squashfuse", &[]);
         let docs = json!({"image": "docs.sqfs"});
-        shipped.run_example().success().prints("greeting\nprivate\nunread\n");
+        shipped.run_example().success().prints("greeting\nloads\nprivate\nunread\n");
         shipped
             .run_script(docs.clone(), "cd /data; cat greeting private; touch new")
             .prints("hello\n")
@@ -175,8 +192,30 @@ fn squashfs() {
             .says("Read-only file system");
         shipped.run_script(json!({"image": "absent"}), "true").exits(125).says("No such file");
         shipped.assert_refuses(&docs, "image", &BAD_PATHS);
-        shipped.with_app(docs, |app| shipped.crash(app, "unread"));
+        shipped.with_app(docs, |app| {
+            shipped.crash(app, "unread");
+            shipped.crash_under(app, loads::READERS);
+        });
     });
+}
+
+fn content_of(round: usize) -> String {
+    format!("round {round}\n").repeat(1 + round * round * 50)
+}
+
+/// Writes a file across a crash, and returns whether all calls have succeeded.
+fn is_told_stored(shipped: &Shipped, app: Process, round: usize) -> bool {
+    let write = || {
+        let mut file = File::create(app.path(&format!("/data/round-{round}")))?;
+        file.write_all(content_of(round).as_bytes())?;
+        if round % 3 == 0 {
+            file.sync_all()?;
+        }
+        shipped.utility().kill();
+        file.write_all(content_of(round).as_bytes())?;
+        loads::close(file)
+    };
+    write().is_ok()
 }
 
 #[test]
@@ -192,7 +231,7 @@ fn ext4() {
         let shipped = Shipped::load(sandbox, "ext4", "fuse2fs", &[]);
         let (data, reader) =
             (json!({"image": "data.img"}), json!({"image": "data.img", "access": "ro"}));
-        shipped.run_example().success().prints("greeting\nlost+found\nunread\n");
+        shipped.run_example().success().prints("greeting\nloads\nlost+found\nunread\n");
         shipped.run_script(data.clone(), "echo written >/data/new").success();
         sh(&format!("e2fsck -fn {IMAGE}"));
         shipped
@@ -216,6 +255,19 @@ fn ext4() {
         });
         sh(&format!("e2fsck -fn {IMAGE}"));
         assert_eq!(stored("synced") + &stored("after"), "synced\nafter\n");
+
+        let mut stored_rounds = Vec::new();
+        shipped.with_app(json!({"image": "data.img"}), |app| {
+            stored_rounds = (0..20).filter(|&round| is_told_stored(&shipped, app, round)).collect();
+        });
+        sh(&format!("e2fsck -fn {IMAGE}"));
+        assert!(!stored_rounds.is_empty());
+        for round in stored_rounds {
+            assert!(
+                stored(&format!("round-{round}")) == content_of(round).repeat(2),
+                "round {round}"
+            );
+        }
     });
 }
 
@@ -246,7 +298,7 @@ fn sshfs() {
         ];
         let mut shipped = Shipped::load(sandbox, "sshfs", "sshfs", &placeholders);
         let docs = json!({"user": "files", "path": "docs"});
-        shipped.run_example().success().prints("greeting\nunread\n");
+        shipped.run_example().success().prints("greeting\nloads\nunread\n");
         shipped.run_script(json!({"user": "files"}), "echo written >/data/docs/new").success();
         assert_eq!(key("/srv/share/docs/new"), "written\n");
         shipped.run_script(json!({"user": "other"}), "true").exits(125).says("Permission denied");
@@ -264,6 +316,10 @@ fn sshfs() {
             assert_eq!(app.read("/data/new"), "written\n");
         });
 
+        let mut done = None;
+        shipped.with_app(docs, |app| done = Some(shipped.crash_under(app, &loads::ALL)));
+        done.unwrap().assert_stored_in("/srv/share/docs".as_ref());
+
         let settings = shipped.objects[1].as_str().unwrap();
         shipped.objects[1] = settings.replace(host_key.trim(), key("other.pub").trim()).into();
         shipped.run_example().exits(125).says("Host key verification failed");
@@ -276,19 +332,22 @@ fn rclone() {
         start_s3(sandbox);
         let shipped = Shipped::load(sandbox, "rclone", "rclone", &S3_PLACEHOLDERS);
         let docs = json!({"path": "docs"});
-        shipped.run_example().success().prints("greeting\nunread\n");
+        shipped.run_example().success().prints("greeting\nloads\nunread\n");
         shipped.run_script(json!({}), "echo written >/data/docs/new").success();
         assert_eq!(stored("new"), "written\n");
         shipped.assert_refuses(&docs, "path", &BAD_PATHS);
 
+        let mut done = None;
         shipped.with_app(docs, |app| {
-            let open = write_synced(app);
+            let mut open = write_synced(app);
             fs::write(app.path("/data/closed"), "closed\n").unwrap();
             shipped.crash(app, "unread");
-            // As mounters/README.md warns, it is `close` that stores a file, and not `fsync`.
-            assert_eq!((&*stored("closed"), &*stored("synced")), ("closed\n", ""));
-            open.sync_all().unwrap_err();
+            open.write_all(b"more\n").unwrap();
+            loads::close(open).unwrap();
+            assert_eq!(stored("closed") + &stored("synced"), "closed\nsynced\nmore\n");
+            done = Some(shipped.crash_under(app, loads::STREAMERS));
         });
+        assert_in_bucket(done);
     });
 }
 
@@ -298,18 +357,21 @@ fn s3() {
         start_s3(sandbox);
         let mut shipped = Shipped::load(sandbox, "s3", "s3fs", &S3_PLACEHOLDERS);
         let docs = json!({"bucket": "example-bucket", "path": "docs"});
-        shipped.run_example().success().prints("greeting\nunread\n");
+        shipped.run_example().success().prints("greeting\nloads\nunread\n");
         let script = "cd /data/docs; cat greeting >new; echo again >>new";
         shipped.run_script(json!({"bucket": "example-bucket"}), script).success();
         assert_eq!(stored("new"), "hello\nagain\n");
         shipped.assert_refuses(&docs, "path", &BAD_PATHS);
         shipped.assert_refuses(&docs, "bucket", &["a:/b", "bucket,url=x", "bucket/other"]);
 
+        let mut done = None;
         shipped.with_app(docs, |app| {
             let _open = write_synced(app);
             shipped.crash(app, "unread");
             assert_eq!(stored("synced"), "synced\n");
+            done = Some(shipped.crash_under(app, &loads::ALL));
         });
+        assert_in_bucket(done);
 
         shipped.objects[1] =
             shipped.objects[1].as_str().unwrap().replace(SECRET_KEY, "wrong").into();
