@@ -11,6 +11,8 @@ spec:
   image: localhost/bindfs:test
   command: [bindfs, -f, "/shares/$(share)", "$(MOUNT_POINT)"]
   namespaces: ["*"]
+  healing: Transparent
+  writesStoredBy: Write
   parameters:
   - {name: share, pattern: "[a-z]+"}
   volumeMounts: [{name: greetings, mountPath: /shares/greetings}]
