@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
 use super::{DeviceId, detached};
+use crate::fuse::wire::{Reply, in_header, opcode};
 use crate::log::OrLog;
 
 const DEVICE_NUMBER: DeviceId = DeviceId { major: 10, minor: 229 };
@@ -60,21 +61,6 @@ pub struct Request {
     unique: u64,
 }
 
-mod opcode {
-    pub const FORGET: u32 = 2;
-    pub const READ: u32 = 15;
-    pub const WRITE: u32 = 16;
-    pub const RELEASE: u32 = 18;
-    pub const FSYNC: u32 = 20;
-    pub const FLUSH: u32 = 25;
-    pub const READDIR: u32 = 28;
-    pub const RELEASEDIR: u32 = 29;
-    pub const INTERRUPT: u32 = 36;
-    pub const DESTROY: u32 = 38;
-    pub const BATCH_FORGET: u32 = 42;
-    pub const READDIRPLUS: u32 = 44;
-}
-
 impl Request {
     /// Takes up to `most` requests. Fails with `WouldBlock` if there is none, and with ENODEV once
     /// the file system is gone.
@@ -85,7 +71,7 @@ impl Request {
         let mut requests = Vec::new();
         while requests.len() < most {
             match rustix::io::read(device, &mut buffer) {
-                Ok(_) => requests.extend(Self::parse(&buffer)),
+                Ok(_) => requests.push(Self::parse(&buffer)),
                 Err(Errno::INVAL) if buffer.len() < LARGEST_BUFFER => {
                     buffer = vec![0; buffer.len() * 2];
                 }
@@ -96,9 +82,8 @@ impl Request {
         Ok(requests)
     }
 
-    fn parse(header: &[u8]) -> Option<Self> {
-        let opcode = u32::from_ne_bytes(*header.get(4..)?.first_chunk()?);
-        Some(Self { opcode, unique: u64::from_ne_bytes(*header.get(8..)?.first_chunk()?) })
+    fn parse(header: &[u8]) -> Self {
+        Self { opcode: in_header::OPCODE.get(header), unique: in_header::UNIQUE.get(header) }
     }
 
     /// Whether the caller may have come by a path, rather than by a file that was open before.
@@ -129,7 +114,6 @@ impl Request {
 }
 
 fn reply(device: &OwnedFd, unique: u64, error: i32) -> io::Result<()> {
-    let header = [&16u32.to_ne_bytes()[..], &error.to_ne_bytes(), &unique.to_ne_bytes()].concat();
-    rustix::io::write(device, &header)?;
+    rustix::io::write(device, &Reply::empty().into_message(unique, error))?;
     Ok(())
 }

@@ -332,6 +332,14 @@ mod tests {
     }
 
     #[test]
+    fn a_privileged_utility_cannot_heal_transparently() {
+        let spec = json!({"image": "i", "command": ["c"], "namespaces": ["*"],
+            "mode": "Privileged", "healing": "Transparent"});
+        let faults = serde_json::from_value::<MounterSpec>(spec).unwrap().faults();
+        assert_eq!(faults.iter().map(|(field, _)| field).collect::<Vec<_>>(), ["healing"]);
+    }
+
+    #[test]
     fn each_fault_names_its_field() {
         let parameter = json!({"name": "a", "pattern": "x"});
         for (key, value, field) in [

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::loads::{self, APP_IMAGE, app_pod};
 use crate::mounter_fixtures::*;
 use crate::sandbox::{MOUNTLET, Output, Sandbox, eventually, mountlet, project, rerun_under, sh};
 
@@ -48,6 +49,7 @@ fn mounters_work_on_kubernetes() {
         cluster.a_driver_is_confined_to_its_node();
         cluster.open_files_outlive_the_driver_and_the_kubelet();
         cluster.volumes_heal();
+        cluster.open_files_outlive_the_utility_and_its_pod();
         cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();
         cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
         cluster.a_bad_record_harms_only_its_own_volume();
@@ -88,6 +90,8 @@ impl Cluster<'_> {
             (json!({"mode": "fuse"}), "spec.mode"),
             (json!({"namespaces": null}), "spec.namespaces"),
             (json!({"runAsUser": 0}), "must not be 0"),
+            (json!({"mode": "Privileged", "healing": "Transparent"}), "cannot have a relay"),
+            (json!({"writesStoredBy": "Fsync"}), "set healing: Transparent"),
             (json!({"parameters": [{"name": "a"}]}), "pattern"),
             (json!({"parameters": [{"name": "mounter", "pattern": "a"}]}), "parameters[0].name"),
             (json!({"volumes": [{"name": "a", "hostpath": {}}]}), "hostpath"),
@@ -253,6 +257,41 @@ impl Cluster<'_> {
             "{events}"
         );
         self.delete("pod/heal");
+    }
+
+    fn open_files_outlive_the_utility_and_its_pod(&self) {
+        self.import(APP_IMAGE, "sqlite3");
+        let folder = share("relayed");
+        loads::prepare(&folder);
+        let relayed = mounter("relayed", transparent("Write", json!({})));
+        self.apply(&[relayed, app_pod(volume("relayed", "relayed"))]);
+        let (app, relay) = (Process::app("app"), Process::relay());
+        let mounts = app.proc("mountinfo");
+        let delete = |selector| sh(&format!("{SYSTEM} delete pods --selector {selector}"));
+        let done = loads::run(app, &loads::ALL, 5, |round| {
+            let utility = Process::bindfs("relayed");
+            match round {
+                1 => drop(delete("mountlet.dev/volume")),
+                2 => {
+                    delete("app.kubernetes.io/name=mountlet");
+                    return self.await_driver();
+                }
+                3 => {
+                    self.stop_driver();
+                    utility.kill();
+                    self.start_driver();
+                }
+                _ => utility.kill(),
+            }
+            utility.wait_for_end();
+        });
+        assert!(relay.is_running());
+        assert_eq!((app.proc("mountinfo"), restarts("app")), (mounts, "0".into()));
+        let events = events_of("app");
+        assert!(events.contains("open files go on") && !events.contains("FileLost"), "{events}");
+        self.delete("pod/app");
+        relay.wait_for_end();
+        done.assert_stored_in(&folder);
     }
 
     fn healing_before_linux_6_5_does_not_trip_the_kubelet(&self) {
