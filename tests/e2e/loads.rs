@@ -10,9 +10,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
 use rustix::fs::{Advice, RawDir, SeekFrom, fadvise, seek};
 
@@ -97,17 +98,19 @@ pub struct Done(Vec<(Load, u64)>);
 /// Runs the loads, and calls `trouble` this many times. Each load makes progress in between.
 pub fn run(app: Process, loads: &[Load], troubles: u64, mut trouble: impl FnMut(u64)) -> Done {
     let counts: Vec<_> = loads.iter().map(|_| AtomicU64::new(0)).collect();
-    let is_over = AtomicBool::new(false);
+    let (is_over, round_start) = (AtomicBool::new(false), Mutex::new(Instant::now()));
     thread::scope(|scope| {
         let start = |(index, &load): (usize, &Load)| {
-            let (is_over, count) = (&is_over, &counts[index]);
+            let (is_over, round_start, count) = (&is_over, &round_start, &counts[index]);
             let work = move || {
                 keep_descriptors_to_this_thread();
                 load.hold(app, &mut |step| {
                     while !is_over.load(SeqCst) {
                         step(count.load(SeqCst));
                         count.fetch_add(1, SeqCst);
-                        thread::sleep(Duration::from_micros(500));
+                        // On a slow store, the quick loads would leave the others no turn.
+                        let pause = round_start.lock().unwrap().elapsed() / 10;
+                        thread::sleep(pause);
                     }
                 });
             };
@@ -116,14 +119,16 @@ pub fn run(app: Process, loads: &[Load], troubles: u64, mut trouble: impl FnMut(
         let threads: Vec<_> = loads.iter().enumerate().map(start).collect();
         let _stop = Stop(&is_over);
         for round in 0..=troubles {
-            for ((load, count), thread) in loads.iter().zip(&counts).zip(&threads) {
-                let before = count.load(SeqCst);
+            *round_start.lock().unwrap() = Instant::now();
+            let before: Vec<_> = counts.iter().map(|count| count.load(SeqCst)).collect();
+            for (index, (load, thread)) in loads.iter().zip(&threads).enumerate() {
                 eventually(&format!("{load:?} goes on in round {round}"), || {
                     assert!(!thread.is_finished(), "{load:?} has failed in round {round}");
-                    count.load(SeqCst) > before + 1
+                    counts[index].load(SeqCst) > before[index] + 1
                 });
             }
             if round < troubles {
+                *round_start.lock().unwrap() = Instant::now();
                 trouble(round);
             }
         }
