@@ -14,6 +14,7 @@ use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::fuse::{Config, Relay, Report, StoredBy};
@@ -28,6 +29,8 @@ use session::{Session, Signal};
 const TICK: Duration = Duration::from_millis(250);
 /// How long the relay has to be idle before it gives memory back.
 const REST: Duration = Duration::from_secs(1);
+/// How long the relay polls for requests and replies before it looks at its other descriptors.
+const BURST: Duration = Duration::from_millis(1);
 const ENODEV: i32 = 19;
 
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
@@ -57,9 +60,9 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     };
     let device = Device::new(device)?;
     let relay = Relay::new(config, Box::new(device.clone()));
-    let (links, inbox, pace) = Default::default();
+    let (links, inbox) = Default::default();
     let (session, unmounted_at, start) = (None, None, Instant::now());
-    let wait_limit = config.wait_limit;
+    let (wait_limit, pace) = (config.wait_limit, Pace::new(start));
     Process {
         relay,
         connection,
@@ -94,7 +97,7 @@ struct Process {
 
 impl Process {
     fn run(mut self) -> io::Result<()> {
-        let (mut last_tick, mut is_rested) = (self.start, true);
+        let (mut last_tick, mut is_rested, mut is_polling) = (self.start, true, false);
         while !self.is_done() {
             let [socket, lifeline] = Session::waits(self.session.as_ref());
             let [listener, driver] = self.driver.waits();
@@ -104,7 +107,8 @@ impl Process {
             let ticks = self.relay.needs_ticks() || self.unmounted_at.is_some();
             let retry = self.session.as_ref().and_then(Session::patience);
             let limit = retry.or(ticks.then_some(TICK)).or((!is_rested).then_some(REST));
-            let now = self.pace.wait(&mut waits, limit)?;
+            sys::wait(&mut waits, if is_polling { Some(Duration::ZERO) } else { limit })?;
+            let now = Instant::now();
             let [device, socket, lifeline, listener, driver] = waits.map(|it| it.revents != 0);
 
             self.relay.set_time(now - self.start);
@@ -129,15 +133,42 @@ impl Process {
             }
             self.speak();
 
-            let is_idle = !(device || socket || lifeline) && retry.is_none();
+            let is_idle = !(device || socket || lifeline || is_polling) && retry.is_none();
             if is_idle && !is_rested {
                 self.rest();
             }
             is_rested = is_idle;
+            is_polling = (is_polling || device || socket) && self.poll_for_a_burst();
         }
         self.relay.give_up();
         self.pass_reports_on();
         Ok(())
+    }
+
+    /// Moves messages without sleeping, as long as that pays. Returns whether it still does.
+    fn poll_for_a_burst(&mut self) -> bool {
+        let mut now = Instant::now();
+        let end = now + BURST;
+        if !self.pace.begin(now) {
+            return false;
+        }
+        while now < end {
+            // One read costs less than a `poll` and then a read.
+            let has_reply = self.relay.awaits_reply() && self.hear_utility();
+            if self.hear_kernel(now) || has_reply {
+                self.speak();
+                now = Instant::now();
+                self.pace.hit(now);
+                continue;
+            }
+            // The process that has to answer may be waiting for this very core.
+            thread::yield_now();
+            let began = std::mem::replace(&mut now, Instant::now());
+            if !self.pace.miss(began, now) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Tells whether there is nothing left to serve, and nobody to end this process. News of a loss
@@ -152,22 +183,23 @@ impl Process {
         !self.driver.has_unheard_loss() || since.elapsed() > self.wait_limit
     }
 
-    fn hear_kernel(&mut self, now: Instant) {
-        match self.inbox.read(self.device.as_fd()) {
-            Ok(request) => self.relay.hear_kernel(request),
-            Err(error) if error.raw_os_error() == Some(ENODEV) => {
-                self.unmounted_at = Some(now);
-                self.relay.finish();
-            }
-            // The request's caller has taken it back.
-            Err(_) => {}
+    /// Takes a request, and returns whether there was one.
+    fn hear_kernel(&mut self, now: Instant) -> bool {
+        let read = self.inbox.read(self.device.as_fd());
+        // After any other error there is no request, or its caller has taken it back.
+        let is_gone = read.as_ref().is_err_and(|error| error.raw_os_error() == Some(ENODEV));
+        if is_gone && self.unmounted_at.is_none() {
+            self.unmounted_at = Some(now);
+            self.relay.finish();
+            self.speak();
         }
+        read.map(|request| self.relay.hear_kernel(request)).is_ok()
     }
 
-    fn hear_utility(&mut self) {
-        if let Some(message) = self.session.as_mut().and_then(|it| it.receive(&mut self.inbox)) {
-            self.relay.hear_utility(message);
-        }
+    /// Takes a message, and returns whether there was one.
+    fn hear_utility(&mut self) -> bool {
+        let message = self.session.as_mut().and_then(|it| it.receive(&mut self.inbox));
+        message.map(|message| self.relay.hear_utility(message)).is_some()
     }
 
     fn hear_lifeline(&mut self) {

@@ -147,6 +147,8 @@ pub mod init {
     pub const MINOR: Field<u32> = Field::at(4);
     pub const FLAGS: Field<u32> = Field::at(12);
     pub const OFFERED_FLAGS_2: Field<u32> = Field::at(16);
+    pub const MAX_BACKGROUND: Field<u16> = Field::at(16);
+    pub const CONGESTION_THRESHOLD: Field<u16> = Field::at(18);
     pub const MAX_WRITE: Field<u32> = Field::at(20);
     pub const MAX_PAGES: Field<u16> = Field::at(28);
     pub const MAP_ALIGNMENT: Field<u16> = Field::at(30);

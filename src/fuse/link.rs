@@ -129,9 +129,8 @@ impl Link {
         }
     }
 
-    /// Counts the calls that the utility should answer soon.
-    pub fn unanswered(&self) -> usize {
-        self.calls.values().filter(|call| !call.may_wait_for_ever).count()
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
     }
 
     pub fn shrink(&mut self) {

@@ -1,9 +1,9 @@
 //! INIT. The kernel has one, with the first utility. Each successor has to agree to the same.
 
-use super::super::MAX_WRITE;
 use super::super::wire::{
-    ROOT, Reply, Request, attr, attr_out, errno, feature, flag, getattr, init, opcode,
+    Field, ROOT, Reply, Request, attr, attr_out, errno, feature, flag, getattr, init, opcode,
 };
+use super::super::{MAX_READ, MAX_WRITE};
 use super::job::{Job, Step, survived};
 use super::state::State;
 
@@ -29,6 +29,9 @@ const BINDING: u32 = feature::POSIX_LOCKS
     | feature::POSIX_ACL
     | feature::LONG_SETXATTR;
 const SMALLEST_PAGE: usize = 4096;
+/// The kernel's limits on requests in the background, for a utility that names none.
+const USUAL_LIMITS: [(Field<u16>, u16); 2] =
+    [(init::MAX_BACKGROUND, 12), (init::CONGESTION_THRESHOLD, 9)];
 
 #[derive(Clone, Copy)]
 pub struct Agreement {
@@ -91,6 +94,7 @@ impl Job {
                         reply.get(init::MAX_PAGES).min((MAX_WRITE / SMALLEST_PAGE) as u16),
                     )
                     .with(init::MAP_ALIGNMENT, 0);
+                let accepted = with_room_for_readahead(accepted);
                 let mut state = self.state();
                 state.kernel.reply(&accepted.into_message(kernel_init.unique(), 0));
                 state.agreement = Some(Agreement { features, max_write });
@@ -120,4 +124,14 @@ impl Job {
         nodes.has_lasting_inos = is_lasting;
         Ok(Ok(()))
     }
+}
+
+/// Lets as many bytes be read ahead as without a relay, whose reads are smaller.
+fn with_room_for_readahead(accepted: Reply) -> Reply {
+    let largest = usize::from(accepted.get(init::MAX_PAGES)) * SMALLEST_PAGE;
+    let parts = largest.div_ceil(MAX_READ).max(1) as u16;
+    USUAL_LIMITS.into_iter().fold(accepted, |accepted, (field, usual)| {
+        let limit = Some(accepted.get(field)).filter(|&limit| limit != 0).unwrap_or(usual);
+        accepted.with(field, limit.saturating_mul(parts))
+    })
 }

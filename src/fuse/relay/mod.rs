@@ -242,9 +242,9 @@ impl Relay {
         std::mem::take(&mut self.state.borrow_mut().reports)
     }
 
-    /// Counts the requests that the utility should answer soon.
-    pub fn unanswered(&self) -> usize {
-        self.state.borrow().link.unanswered()
+    /// Tells whether the utility has a request to answer.
+    pub fn awaits_reply(&self) -> bool {
+        self.state.borrow().link.has_calls()
     }
 
     /// Gives back the memory that a burst has left unused.
