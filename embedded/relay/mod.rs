@@ -112,12 +112,8 @@ impl Process {
             let [device, socket, lifeline, listener, driver] = waits.map(|it| it.revents != 0);
 
             self.relay.set_time(now - self.start);
-            if socket {
-                self.hear_utility();
-            }
-            if device {
-                self.hear_kernel(now);
-            }
+            let reply = socket.then(|| self.hear_utility()).flatten();
+            let request = device.then(|| self.hear_kernel(now)).flatten();
             if lifeline {
                 self.hear_lifeline();
             }
@@ -138,7 +134,10 @@ impl Process {
                 self.rest();
             }
             is_rested = is_idle;
-            is_polling = (is_polling || device || socket) && self.poll_for_a_burst();
+            if let Some(length) = reply.max(request) {
+                is_polling = self.pace.heard(length, Instant::now());
+            }
+            is_polling = is_polling && self.poll_for_a_burst();
         }
         self.relay.give_up();
         self.pass_reports_on();
@@ -149,26 +148,23 @@ impl Process {
     fn poll_for_a_burst(&mut self) -> bool {
         let mut now = Instant::now();
         let end = now + BURST;
-        if !self.pace.begin(now) {
-            return false;
-        }
-        while now < end {
+        let mut pays = true;
+        while pays && now < end {
             // One read costs less than a `poll` and then a read.
-            let has_reply = self.relay.awaits_reply() && self.hear_utility();
-            if self.hear_kernel(now) || has_reply {
+            let reply = self.relay.awaits_reply().then(|| self.hear_utility()).flatten();
+            if let Some(length) = reply.max(self.hear_kernel(now)) {
                 self.speak();
                 now = Instant::now();
-                self.pace.hit(now);
-                continue;
-            }
-            // The process that has to answer may be waiting for this very core.
-            thread::yield_now();
-            let began = std::mem::replace(&mut now, Instant::now());
-            if !self.pace.miss(began, now) {
-                return false;
+                self.pace.hit();
+                pays = self.pace.heard(length, now);
+            } else {
+                // The process that has to answer may be waiting for this very core.
+                thread::yield_now();
+                let began = std::mem::replace(&mut now, Instant::now());
+                pays = self.pace.miss(began, now);
             }
         }
-        true
+        pays
     }
 
     /// Tells whether there is nothing left to serve, and nobody to end this process. News of a loss
@@ -183,8 +179,8 @@ impl Process {
         !self.driver.has_unheard_loss() || since.elapsed() > self.wait_limit
     }
 
-    /// Takes a request, and returns whether there was one.
-    fn hear_kernel(&mut self, now: Instant) -> bool {
+    /// Takes a request, if there is one, and returns its length.
+    fn hear_kernel(&mut self, now: Instant) -> Option<usize> {
         let read = self.inbox.read(self.device.as_fd());
         // After any other error there is no request, or its caller has taken it back.
         let is_gone = read.as_ref().is_err_and(|error| error.raw_os_error() == Some(ENODEV));
@@ -193,13 +189,18 @@ impl Process {
             self.relay.finish();
             self.speak();
         }
-        read.map(|request| self.relay.hear_kernel(request)).is_ok()
+        let request = read.ok()?;
+        let length = request.len();
+        self.relay.hear_kernel(request);
+        Some(length)
     }
 
-    /// Takes a message, and returns whether there was one.
-    fn hear_utility(&mut self) -> bool {
-        let message = self.session.as_mut().and_then(|it| it.receive(&mut self.inbox));
-        message.map(|message| self.relay.hear_utility(message)).is_some()
+    /// Takes a message, if there is one, and returns its length.
+    fn hear_utility(&mut self) -> Option<usize> {
+        let message = self.session.as_mut()?.receive(&mut self.inbox)?;
+        let length = message.len();
+        self.relay.hear_utility(message);
+        Some(length)
     }
 
     fn hear_lifeline(&mut self) {

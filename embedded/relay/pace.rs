@@ -8,8 +8,11 @@ use std::time::{Duration, Instant};
 
 /// How long the relay polls for one message.
 const POLL_TIME: Duration = Duration::from_micros(100);
+/// After a message of this size it does not poll: data is streaming, and the core is of more use to
+/// those who copy that.
+const BULK: usize = 32 << 10;
 /// A round of polling that takes this long has lost the core to another process.
-const CROWDED: Duration = Duration::from_micros(1000);
+const CROWDED: Duration = Duration::from_millis(1);
 /// How many pollings in a row may find nothing.
 const MOST_MISSES: u32 = 8;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
@@ -30,15 +33,15 @@ impl Pace {
         Self { last_message: now, paused_until: now, pause: SHORTEST_PAUSE, hits: 0, misses: 0 }
     }
 
-    /// Notes a message that was waited for. Returns whether to poll for the next.
-    pub fn begin(&mut self, now: Instant) -> bool {
+    /// Notes a message of this length. Returns whether to poll for the next.
+    pub fn heard(&mut self, length: usize, now: Instant) -> bool {
         self.last_message = now;
-        now >= self.paused_until
+        length < BULK && now >= self.paused_until
     }
 
-    /// Notes a message that polling has found.
-    pub fn hit(&mut self, now: Instant) {
-        (self.last_message, self.hits, self.misses) = (now, self.hits + 1, 0);
+    /// Notes that polling has found a message.
+    pub fn hit(&mut self) {
+        (self.hits, self.misses) = (self.hits + 1, 0);
         if self.hits >= HITS_TO_RECOVER {
             (self.hits, self.pause) = (0, (self.pause / 2).max(SHORTEST_PAUSE));
         }
@@ -54,5 +57,33 @@ impl Pace {
             return false;
         }
         !is_in_vain
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polling_backs_off_for_longer_each_time_that_the_core_is_taken() {
+        let mut now = Instant::now();
+        let mut pace = Pace::new(now);
+        for pause in [SHORTEST_PAUSE, SHORTEST_PAUSE * 2, SHORTEST_PAUSE * 4] {
+            assert!(pace.heard(1, now) && !pace.heard(BULK, now));
+            assert!(!pace.miss(now, now + CROWDED * 2));
+            now += CROWDED * 2 + pause;
+            assert!(!pace.heard(1, now - Duration::from_micros(1)));
+        }
+    }
+
+    #[test]
+    fn polling_stops_for_a_slow_utility() {
+        let (start, late) = (Instant::now(), POLL_TIME * 2);
+        let mut pace = Pace::new(start);
+        for now in (0..MOST_MISSES).map(|round| start + late * round) {
+            assert!(pace.heard(1, now) && pace.miss(now, now));
+            assert!(!pace.miss(now + late, now + late));
+        }
+        assert!(!pace.heard(1, start + late * MOST_MISSES));
     }
 }

@@ -3,7 +3,7 @@
 //! A node stays while the kernel counts lookups of it, or something here holds it: a name within
 //! it, an open file, or a job. Its number is never used again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use super::wire::{ROOT, attr, dirent, entry, kind};
@@ -88,9 +88,9 @@ impl Node {
 }
 
 pub struct Nodes {
-    by_id: BTreeMap<NodeId, Box<Node>>,
+    by_id: HashMap<NodeId, Box<Node>>,
     by_name: BTreeMap<Name, NodeId>,
-    by_remote: BTreeMap<u64, NodeId>,
+    by_remote: HashMap<u64, NodeId>,
     last_id: NodeId,
     /// What the utility has to be told to forget: its number, and a count of lookups.
     pub forgotten: Vec<(u64, u64)>,
@@ -105,9 +105,9 @@ impl Default for Nodes {
     fn default() -> Self {
         let root = Node { holds: 1, remote: ROOT, mode: kind::DIRECTORY, ..Node::default() };
         Self {
-            by_id: BTreeMap::from([(ROOT, Box::new(root))]),
+            by_id: HashMap::from([(ROOT, Box::new(root))]),
             by_name: BTreeMap::new(),
-            by_remote: BTreeMap::from([(ROOT, ROOT)]),
+            by_remote: HashMap::from([(ROOT, ROOT)]),
             last_id: ROOT,
             forgotten: Vec::new(),
             has_lasting_inos: false,
@@ -253,12 +253,18 @@ impl Nodes {
 
     /// Drops all that belonged to a utility that has ended.
     pub fn disconnect(&mut self) {
-        for node in self.by_id.values_mut().skip(1) {
+        for (_, node) in self.by_id.iter_mut().filter(|(id, _)| **id != ROOT) {
             (node.remote, node.remote_lookups) = (0, 0);
         }
-        self.by_remote = BTreeMap::from([(ROOT, ROOT)]);
+        self.by_remote = HashMap::from([(ROOT, ROOT)]);
         self.forgotten.clear();
         self.ino_offset = self.highest_ino;
+    }
+
+    pub fn shrink(&mut self) {
+        self.by_id.shrink_to_fit();
+        self.by_remote.shrink_to_fit();
+        self.forgotten.shrink_to_fit();
     }
 
     /// Returns a node and the directories above it.

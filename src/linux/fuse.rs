@@ -16,6 +16,7 @@ use crate::log::OrLog;
 
 const DEVICE_NUMBER: DeviceId = DeviceId { major: 10, minor: 229 };
 const NOTIFY_RESEND: i32 = 7;
+const USUAL_READAHEAD_KIB: usize = 128;
 /// The first size of the buffer for requests. The kernel refuses a buffer that could not take the
 /// largest write that the server asked for.
 const USUAL_BUFFER: usize = (1 << 20) + (8 << 10);
@@ -36,6 +37,16 @@ pub fn mount(
     rustix::mount::mount(subtype, target, format!("fuse.{subtype}"), flags, options.as_c_str())
         .with_context(|| format!("cannot mount FUSE on {}", target.display()))?;
     Ok(device)
+}
+
+/// Rounds the kernel's readahead up to a whole number of reads of this size, unless the server has
+/// asked for less than the usual. Call it after INIT, which lowers the value.
+pub fn round_readahead_up(device: DeviceId, read_size: usize) -> io::Result<()> {
+    let setting = format!("/sys/class/bdi/{device}/read_ahead_kb");
+    if std::fs::read_to_string(&setting)?.trim() != USUAL_READAHEAD_KIB.to_string() {
+        return Ok(());
+    }
+    std::fs::write(setting, USUAL_READAHEAD_KIB.next_multiple_of(read_size >> 10).to_string())
 }
 
 pub fn is_fuse(fs_type: &str) -> bool {

@@ -20,8 +20,10 @@ use super::{
     Folder, Publication, Settings, VolumeSpec, blocking, drain, holders, relay_process,
     remove_target,
 };
+use crate::fuse::MAX_READ;
 use crate::linux::{self, fuse, mount};
 use crate::log::OrLog;
+use crate::manifest;
 
 pub struct KernelMounts {
     folder: Folder,
@@ -178,7 +180,15 @@ impl Mounts for KernelMounts {
     }
 
     async fn probe(&self, anchor: Arc<Anchor>) -> Result<()> {
-        blocking(move || anchor.probe()).await
+        let is_relayed = self.spec.healing == manifest::mounter::Healing::Transparent;
+        blocking(move || {
+            anchor.probe()?;
+            if is_relayed {
+                fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
+            }
+            Ok(())
+        })
+        .await
     }
 
     async fn flush(&self, anchor: Arc<Anchor>) -> Result<()> {

@@ -208,7 +208,7 @@ fn is_told_stored(shipped: &Shipped, app: Process, round: usize) -> bool {
     let write = || {
         let mut file = File::create(app.path(&format!("/data/round-{round}")))?;
         file.write_all(content_of(round).as_bytes())?;
-        if round % 3 == 0 {
+        if round.is_multiple_of(3) {
             file.sync_all()?;
         }
         shipped.utility().kill();

@@ -251,7 +251,7 @@ impl Relay {
     pub fn shrink(&mut self) {
         let mut state = self.state.borrow_mut();
         state.link.shrink();
-        state.nodes.forgotten.shrink_to_fit();
+        state.nodes.shrink();
     }
 
     /// Counts the nodes, the handles and the jobs that the relay keeps for the kernel.

@@ -208,7 +208,8 @@ impl Utility {
             file.names = entries.keys().cloned().collect();
             self.random.shuffle(&mut file.names);
         }
-        let rest = file.names[offset..].to_vec().into_iter().zip(offset as u64 + 1..);
+        let rest = file.names[offset..].to_vec();
+        let rest = rest.into_iter().zip(offset as u64 + 1..);
         for (name, next) in rest.filter(|(name, _)| entries.contains_key(name)).take(BATCH) {
             if request.opcode() == opcode::READDIRPLUS {
                 reply.extend(self.entry(entries[&name]).body());
