@@ -14,6 +14,8 @@ pub type NodeId = u64;
 pub const DEEPEST: usize = 4096;
 /// How many names of one file are kept. Any one of them is enough to find it.
 const MOST_NAMES: usize = 16;
+/// The bits that are clear in an inode number from a counter. go-fuse starts counting at 2⁶³.
+const COUNTER_GAP: u64 = 0x3fff_ffff_0000_0000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name {
@@ -155,12 +157,23 @@ impl Nodes {
 
     /// Returns the inode number that applications see for one of the running utility's.
     pub fn shown_ino(&mut self, ino: u64) -> u64 {
-        if self.has_lasting_inos || ino == dirent::UNKNOWN_INO {
+        // No later utility gives a hash to another file, and hard links have to agree on it.
+        let is_hash = ino & COUNTER_GAP != 0;
+        if self.has_lasting_inos || is_hash || ino == dirent::UNKNOWN_INO {
             return ino;
         }
         let shown = ino.wrapping_add(self.ino_offset);
         self.highest_ino = self.highest_ino.max(shown);
         shown
+    }
+
+    /// Gives a new hard link its source's inode number, if the utility does. The source may have
+    /// got that from an earlier utility. Returns the link's number.
+    pub fn share_ino(&mut self, source: NodeId, link: NodeId) -> Option<u64> {
+        let (theirs, shown) = self.get(source).map(|it| (it.stamp.ino, it.ino))?;
+        let link = self.get_mut(link).filter(|it| it.stamp.ino == theirs)?;
+        link.ino = shown;
+        Some(shown)
     }
 
     pub fn hold(&mut self, id: NodeId) {
@@ -284,5 +297,35 @@ impl Nodes {
     pub fn path_of(&self, name: &Name) -> String {
         let parent = self.path(name.parent);
         format!("{}/{}", parent.trim_end_matches('/'), String::from_utf8_lossy(&name.text))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(nodes: &mut Nodes, ino: u64) -> NodeId {
+        let mut attributes = [0; entry::SIZE];
+        attr::INO.set(&mut attributes, ino);
+        nodes.add(&attributes)
+    }
+
+    #[test]
+    fn a_number_from_a_counter_is_not_shown_twice_and_a_hash_stays() {
+        for (ino, is_kept) in [(7, false), ((1 << 63) + 7, false), (0x9e37_79b9_7f4a_7c15, true)] {
+            let mut nodes = Nodes::default();
+            let first = nodes.shown_ino(ino);
+            nodes.disconnect();
+            assert_eq!(nodes.shown_ino(ino) == first, is_kept, "{ino}");
+        }
+    }
+
+    #[test]
+    fn a_hard_link_to_an_older_node_gets_its_number_if_the_utility_agrees() {
+        let mut nodes = Nodes::default();
+        let source = add(&mut nodes, 7);
+        nodes.disconnect();
+        let (same, other) = (add(&mut nodes, 7), add(&mut nodes, 8));
+        assert_eq!([same, other].map(|link| nodes.share_ino(source, link)), [Some(7), None]);
     }
 }

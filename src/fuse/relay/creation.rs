@@ -39,6 +39,10 @@ impl Job {
         let mut reply = self.attempt(work).await?;
         self.state().nodes.unbind(name);
         let node = self.admit(name, reply.body_mut())?;
+        let source = source.as_ref().map(|it| it.node);
+        if let Some(ino) = source.and_then(|it| self.state().nodes.share_ino(it, node.node)) {
+            attr::INO.set(&mut reply.body_mut()[entry::ATTR], ino);
+        }
         self.state().recent_note(name, true);
         self.answer_with_entry(reply, &node);
         Ok(())

@@ -161,8 +161,6 @@ impl Job {
         Ok(())
     }
 
-    /// Opens a file. A handle outlasts a `chmod`, and git even creates its files read-only, so if
-    /// the mode is in the way, it is widened for a moment.
     pub async fn open_despite_mode(
         &self,
         node: Option<NodeId>,
@@ -173,6 +171,18 @@ impl Job {
     ) -> Step<Reply> {
         let request =
             Request::new(opcode::OPEN, remote, open::SIZE).with(open::FLAGS, flags).by(caller);
+        self.call_despite_mode(node, mode, request).await
+    }
+
+    /// Makes a call on a file. A handle outlasts a `chmod`, and git even creates its files
+    /// read-only, so if the mode is in the way, it is widened for a moment.
+    async fn call_despite_mode(
+        &self,
+        node: Option<NodeId>,
+        mode: u32,
+        request: Request,
+    ) -> Step<Reply> {
+        let (remote, caller) = (request.node(), request.caller());
         match survived(self.call(request.clone()).await)? {
             Err(errno::ACCES) if mode & OWNER_ACCESS != OWNER_ACCESS => {}
             result => return Ok(result?),
@@ -188,10 +198,10 @@ impl Job {
             note(None);
             return Err(errno::ACCES.into());
         }
-        let opened = survived(self.call(request).await)?;
+        let result = survived(self.call(request).await)?;
         self.call(chmod(remote, mode).by(caller)).await?;
         note(None);
-        Ok(opened?)
+        Ok(result?)
     }
 
     /// Puts a mode back that was widened when the last utility ended.
@@ -269,7 +279,7 @@ impl Job {
         };
         let Some((id, is_closed)) = through else {
             let work = async |number| {
-                self.apply(remote, number, &changes[usize::from(truncating != 0)..], caller)
+                self.apply(node, remote, number, &changes[usize::from(truncating != 0)..], caller)
                     .await?;
                 self.sync_handle(remote, number, StoredBy::BOTH).await
             };
@@ -291,7 +301,7 @@ impl Job {
         let is_emptied = if is_closed { truncating != 0 } else { !has_locks };
         self.reopen(node, remote, id, truncating).await?;
         let number = self.remote_handle(id)?;
-        self.apply(remote, number, &changes[usize::from(is_emptied)..], caller).await?;
+        self.apply(node, remote, number, &changes[usize::from(is_emptied)..], caller).await?;
         self.state().files.edit_journal(node, |journal| journal.replayed(id, stored_by));
         if has_promised {
             // What an application has synced must not be left in a buffer.
@@ -303,6 +313,7 @@ impl Job {
 
     async fn apply(
         &self,
+        node: NodeId,
         remote: u64,
         number: u64,
         changes: &[Change],
@@ -322,7 +333,9 @@ impl Job {
                 request = request.with(field, number);
             }
             if change.write().is_none() {
-                self.call(request).await?;
+                // A utility may cut a file by its path, even if it is given a handle.
+                let mode = self.state().nodes.get(node).map_or(0, |node| node.mode);
+                self.call_despite_mode(Some(node), mode, request).await?;
                 continue;
             }
             let flags = request.get(transfer::OPEN_FLAGS) & !flag::APPEND;
