@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 
@@ -139,6 +139,28 @@ fn gocryptfs_outlasts_20_kills() {
             store.display()
         ));
         done.unwrap().assert_stored_in(Path::new("plain"));
+    });
+}
+
+/// git makes its files so, and unionfs cuts a file by its path, which that mode forbids.
+#[test]
+fn writes_are_replayed_into_a_file_that_was_made_read_only() {
+    with_bindfs(|sandbox| {
+        sandbox.load_image("localhost/unionfs:test", &["unionfs"]);
+        let script = scripted("exec unionfs -f $1=RW $MOUNT_POINT");
+        let changes = merged(script, json!({"image": "localhost/unionfs:test"}));
+        in_sandbox(sandbox, transparent("Fsync", changes), &[], |app| {
+            let mut options = File::options();
+            options.write(true).create_new(true).mode(0o444);
+            let mut file = options.open(app.path("/data/object")).unwrap();
+            file.write_all(b"before, ").unwrap();
+            Process::wait_for("unionfs", |words| words.first() == Some(&"unionfs")).kill();
+            file.write_all(b"after").unwrap();
+            close(file).unwrap();
+        });
+        let stored = format!("{DOCS}/object");
+        assert_eq!(fs::read_to_string(&stored).unwrap(), "before, after");
+        assert_eq!(fs::metadata(&stored).unwrap().mode() & 0o777, 0o444);
     });
 }
 
