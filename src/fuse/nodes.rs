@@ -228,7 +228,8 @@ impl Nodes {
         let Some(node) = self.by_id.get(&id) else { return };
         let is_loop =
             node.kind() == kind::DIRECTORY && self.lineage(name.parent).any(|it| it == id);
-        if is_loop || id == ROOT {
+        let has_directory = self.get(name.parent).is_some_and(|it| it.kind() == kind::DIRECTORY);
+        if is_loop || !has_directory || id == ROOT {
             return;
         }
         if node.names.len() >= MOST_NAMES {
@@ -318,6 +319,15 @@ mod tests {
             nodes.disconnect();
             assert_eq!(nodes.shown_ino(ino) == first, is_kept, "{ino}");
         }
+    }
+
+    #[test]
+    fn a_file_cannot_keep_itself_by_a_name_within_it() {
+        let mut nodes = Nodes::default();
+        let file = add(&mut nodes, 7);
+        nodes.bind(&Name::new(file, b"a"), file);
+        nodes.let_go(file);
+        assert_eq!(nodes.len(), 1);
     }
 
     #[test]
