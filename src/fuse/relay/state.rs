@@ -253,7 +253,10 @@ impl State {
         (file.failure, file.locks, file.true_mode) = (Some(errno), RecordLocks::default(), None);
         let name = if is_named && file.hidden.is_none() { &path } else { "an unlinked file" };
         let loss = if has_writes { "has lost writes" } else { "has to be opened again" };
-        self.reports.push(Report::Lost(format!("{name} {loss}: {cause}")));
+        let is_closed = |id| self.files.handles.get(id).is_none_or(|it| it.is_being_released);
+        if has_writes && file.hidden.is_none() || !file.handles.iter().all(is_closed) {
+            self.reports.push(Report::Lost(format!("{name} {loss}: {cause}")));
+        }
         self.files.edit_journal(node, |journal| *journal = Journal::default());
         self.nodes.unbind_all(node, None);
     }

@@ -158,3 +158,8 @@ fn no_program_can_tell_the_relay_from_a_plain_folder() {
         seed += 1;
     }
 }
+
+#[test]
+fn an_unlinked_file_that_is_closed_during_a_takeover_is_no_loss() {
+    play(1069);
+}
