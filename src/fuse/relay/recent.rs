@@ -23,6 +23,12 @@ pub struct Recent {
     pub spoiled: BTreeSet<NodeId>,
 }
 
+impl Recent {
+    pub fn has_names_in(&self, directory: NodeId) -> bool {
+        self.names.iter().any(|(name, exists)| *exists && name.parent == directory)
+    }
+}
+
 impl State {
     pub fn recent_note(&mut self, name: &Name, exists: bool) {
         if self.config.stored_by == StoredBy::WRITE {

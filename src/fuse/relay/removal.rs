@@ -252,7 +252,9 @@ impl State {
 
     fn is_busy_directory(&self, node: NodeId) -> bool {
         self.nodes.get(node).is_some_and(|it| it.kind() == kind::DIRECTORY)
-            && (self.nodes.has_names_in(node) || self.files.by_node.contains_key(&node))
+            && (self.nodes.has_names_in(node)
+                || self.recent.has_names_in(node)
+                || self.files.by_node.contains_key(&node))
     }
 
     /// Returns how the names start that this relay has given to unlinked files.

@@ -163,3 +163,8 @@ fn no_program_can_tell_the_relay_from_a_plain_folder() {
 fn an_unlinked_file_that_is_closed_during_a_takeover_is_no_loss() {
     play(1069);
 }
+
+#[test]
+fn a_rename_over_a_full_directory_does_not_hide_its_latest_names() {
+    play(1090);
+}
