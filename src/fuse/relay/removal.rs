@@ -195,8 +195,13 @@ impl Job {
             if !is_contested {
                 self.state().rebind(to, source.as_ref());
             }
+            let step = survived(self.perform(addressed).await);
+            if step.is_err() && !self.is_in_doubt() {
+                // It was never read, so what a new utility finds under `to` is still the target.
+                self.state().rebind(to, target.as_ref());
+            }
             // A rename that is not atomic may have been half done.
-            let result = survived(self.perform(addressed).await)?;
+            let result = step?;
             Ok(result.map(drop).map_err(|errno| if is_in_doubt { errno::IO } else { errno })?)
         };
         let result = self.attempt(work).await;

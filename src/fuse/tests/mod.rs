@@ -168,3 +168,8 @@ fn an_unlinked_file_that_is_closed_during_a_takeover_is_no_loss() {
 fn a_rename_over_a_full_directory_does_not_hide_its_latest_names() {
     play(1090);
 }
+
+#[test]
+fn a_rename_that_was_never_read_leaves_both_files_their_own_names() {
+    play(9163);
+}
