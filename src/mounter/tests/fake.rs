@@ -462,6 +462,8 @@ impl Mounts for FakeMounts {
         let remove = |world: &mut World| {
             let is_bare = world.supervisor.is_none() && world.binds.is_empty();
             assert!(is_bare, "the record goes before what it names");
+            // As the real one, a relay ends by itself once it has no mount, utility or core.
+            world.relay.take_if(|relay| !relay.has_core());
             world.is_recorded = false;
             world.is_prepared = false;
             world.waiting_calls.clear();

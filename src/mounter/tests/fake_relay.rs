@@ -23,6 +23,10 @@ pub struct FakeRelay {
 }
 
 impl FakeRelay {
+    pub fn has_core(&self) -> bool {
+        self.to_core.as_ref().is_some_and(|line| !line.is_closed())
+    }
+
     pub fn tell_core(&self, message: Message) {
         let device = matches!(message, Message::Hold(_)).then(device);
         self.to_core.as_ref().unwrap().send((message, device)).ok();
