@@ -16,6 +16,8 @@ metadata: {name: mountlet-driver}
 rules:
 - {apiGroups: [mountlet.dev], resources: [mounters], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+# To learn that a pod has been deleted, while its volume keeps it from ending.
+- {apiGroups: [""], resources: [pods], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -360,6 +362,14 @@ spec:
                       x-kubernetes-int-or-string: true
                     type: object
                 type: object
+              restartUnresponsiveAfterSeconds:
+                description: >-
+                  How long the utility may leave calls unanswered before it is killed and
+                  replaced. By default it never is.
+                format: int64
+                maximum: 2147483647
+                minimum: 1
+                type: integer
               runAsUser:
                 description: >-
                   The utility's user and group. The default is 65534 for FUSE, and 0 for

@@ -8,6 +8,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 
 const SEGMENT_BYTES: u64 = 10 << 20;
+/// How many segments may wait for a reader that removes them.
+const MOST_UNREAD: u64 = 5;
 
 pub struct Log {
     file: File,
@@ -21,6 +23,19 @@ pub struct Log {
 impl Log {
     pub fn create(keep: u64) -> io::Result<Self> {
         Ok(Self { file: open_segment(0)?, segment: 0, length: 0, is_mid_line: false, keep })
+    }
+
+    /// Tells whether the reader is so far behind that the container has to wait, as for a pipe.
+    pub fn is_full(&self) -> bool {
+        let oldest = (self.segment + 1).checked_sub(MOST_UNREAD).filter(|_| self.keep == 0);
+        oldest.is_some_and(|oldest| fs::exists(format!("{oldest}.log")).unwrap_or(false))
+    }
+
+    /// Rotates from now on, as nobody removes the segments any more.
+    pub fn lose_reader(&mut self) {
+        if self.keep == 0 {
+            self.keep = MOST_UNREAD;
+        }
     }
 
     /// Appends output of one stream, and starts a new segment when one is full. On a full disk the

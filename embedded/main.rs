@@ -14,6 +14,7 @@ mod seccomp;
 mod socket;
 mod supervisor;
 mod sys;
+mod tail;
 mod utility;
 
 use std::io;

@@ -91,8 +91,11 @@ impl Monitor {
             }
             // The container is a child that has not been reaped, so its id cannot have been reused.
             requests.drain(..).for_each(|signal| sys::send_signal(container, signal));
-            self.sleep(true)?;
-            self.copy_output();
+            let has_room = !self.log.is_full();
+            self.sleep(has_room)?;
+            if has_room {
+                self.copy_output();
+            }
             requests.extend(self.take_requests());
             ended.extend(std::iter::from_fn(sys::reap));
         };
@@ -132,7 +135,8 @@ impl Monitor {
                 self.callers.push(Caller { socket, follows_output: false });
             }
         }
-        let mut signals = Vec::new();
+        let has_follower = |callers: &[Caller]| callers.iter().any(|caller| caller.follows_output);
+        let (had_follower, mut signals) = (has_follower(&self.callers), Vec::new());
         self.callers.retain_mut(|caller| {
             let mut byte = [0];
             match caller.socket.read(&mut byte) {
@@ -147,6 +151,9 @@ impl Monitor {
             }
             true
         });
+        if had_follower && !has_follower(&self.callers) {
+            self.log.lose_reader();
+        }
         signals
     }
 

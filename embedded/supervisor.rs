@@ -44,6 +44,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         is_starting: false,
         held: BTreeMap::new(),
         unserved_since: Instant::now(),
+        farewell: None,
         is_leaving: false,
     };
     supervisor.greet();
@@ -68,6 +69,8 @@ struct Supervisor<'a> {
     is_starting: bool,
     held: BTreeMap<u32, OwnedFd>,
     unserved_since: Instant,
+    /// How the utility ended after the unmount, for a driver that was away.
+    farewell: Option<Message>,
     is_leaving: bool,
 }
 
@@ -126,6 +129,7 @@ impl Supervisor<'_> {
         for (&generation, device) in &self.held {
             self.send(&Message::Hold(generation), Some(device));
         }
+        self.farewell.iter().for_each(|message| self.send(message, None));
         self.send(&Message::Hello(self.utility.as_ref().map(|it| it.generation)), None);
     }
 
@@ -142,6 +146,7 @@ impl Supervisor<'_> {
     }
 
     fn start(&mut self, generation: u32) {
+        self.farewell = None;
         match Utility::start(generation, self.command, self.environment(), self.is_relayed) {
             Ok(utility) => (self.utility, self.is_starting) = (Some(utility), true),
             Err(error) => {
@@ -168,6 +173,9 @@ impl Supervisor<'_> {
         };
         let ended = utility.reap();
         let has_spoken = utility.copy_output();
+        if let Some(status) = ended.filter(|_| utility.is_finishing) {
+            self.farewell = Some(Message::Finished(status.into_raw(), utility.last_output()));
+        }
         let news = match ended {
             Some(status) => Message::Ended(status.into_raw(), utility.last_output()),
             None if has_spoken && self.is_starting => Message::Output(utility.last_output()),

@@ -10,9 +10,8 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use crate::lifeline::Lifeline;
+use crate::tail::Tail;
 use crate::{seccomp, sys};
-
-const TAIL_BYTES: usize = 2 << 10;
 
 pub struct Utility {
     pub generation: u32,
@@ -21,14 +20,14 @@ pub struct Utility {
     /// it.
     status: Option<ExitStatus>,
     output: Option<PipeReader>,
-    tail: Vec<u8>,
+    tail: Tail,
     /// A pidfd for each process that has the FUSE descriptor.
     servers: Vec<OwnedFd>,
     pub lifeline: Option<Lifeline>,
     /// The pod's count of OOM kills when this run started.
     memory_kills: u64,
     is_doomed: bool,
-    is_finishing: bool,
+    pub is_finishing: bool,
     is_terminating: bool,
 }
 
@@ -49,7 +48,7 @@ impl Utility {
         }
         let memory_kills = memory_kills();
         let main = sys::unblocking_signals(&mut command).spawn()?.id();
-        let (output, tail, servers) = (Some(output), Vec::new(), Vec::new());
+        let (output, tail, servers) = (Some(output), Tail::default(), Vec::new());
         let (is_doomed, is_terminating) = (false, false);
         Ok(Self {
             generation,
@@ -84,12 +83,7 @@ impl Utility {
             Some(Ok(length)) => {
                 // A closed log must not stop the utility.
                 let _ = io::stderr().write_all(&buffer[..length]);
-                self.tail.extend_from_slice(&buffer[..length]);
-                if let Some(excess @ 1..) = self.tail.len().checked_sub(TAIL_BYTES) {
-                    // The driver could not mask a secret of which it sees only the end.
-                    let rest = self.tail[excess..].iter().position(|&byte| byte == b'\n');
-                    self.tail.drain(..rest.map_or(self.tail.len(), |rest| excess + rest + 1));
-                }
+                self.tail.push(&buffer[..length]);
                 return true;
             }
             _ => {}
@@ -98,11 +92,11 @@ impl Utility {
     }
 
     pub fn last_output(&self) -> String {
-        let output = String::from_utf8_lossy(&self.tail);
+        let output = self.tail.text();
         if memory_kills() > self.memory_kills {
             return format!("it ran out of memory; raise the Mounter's limits.memory\n{output}");
         }
-        output.into_owned()
+        output
     }
 
     /// Ties the utility's life to the processes that serve the mount, since a script around them

@@ -23,6 +23,7 @@ mod manifest;
 mod mounter;
 mod node;
 mod pending;
+mod printable;
 mod protocol;
 mod redact;
 mod report;
@@ -53,7 +54,7 @@ pub mod internal {
     }
 
     pub mod linux {
-        pub use crate::linux::{DeviceId, mount, mountinfo, readable};
+        pub use crate::linux::{DeviceId, mount, mountinfo, readable, restriction};
     }
 
     pub mod manifest {

@@ -12,6 +12,11 @@ pub const SOCKET: &str = "control.sock";
 pub const SECRETS: &str = "secrets";
 pub const MOUNT_POINT: &str = "out/mnt";
 pub const MAX_PACKET: usize = 8 << 10;
+/// Where processes go that must not end with the driver's container. Under cgroup v2, the top of a
+/// node that is a container can hold none.
+pub const NODE_CGROUP: &str = "mountlet-relays";
+/// Stands for the middle of a line of output that was too long.
+pub const OMISSION: &str = " [...] ";
 
 /// `Hold` and `Release` carry a connection's id. The other unnamed numbers are a generation's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +31,8 @@ pub enum Message {
     Output(String),
     /// No process of the utility is left. Has its wait status and its last output.
     Ended(i32, String),
+    /// Before a hello: the `Ended` of a utility that had been told to finish, once more.
+    Finished(i32, String),
 
     Start(u32),
     /// The mount answers, so some process has its descriptor by now.
@@ -73,6 +80,7 @@ impl Message {
             Self::Hello(None) => "hello idle".to_owned(),
             Self::Output(output) => format!("output {output}"),
             Self::Ended(status, output) => format!("ended {status} {output}"),
+            Self::Finished(status, output) => format!("finished {status} {output}"),
             Self::Start(generation) => format!("start {generation}"),
             Self::Served => "served".to_owned(),
             Self::Release(connection) => format!("release {connection}"),
@@ -102,6 +110,7 @@ impl Message {
             "hello" => Self::Hello(text.parse().ok()),
             "output" => Self::Output(text.to_owned()),
             "ended" => numbered(text, Self::Ended)?,
+            "finished" => numbered(text, Self::Finished)?,
             "start" => Self::Start(text.parse().ok()?),
             "served" => Self::Served,
             "release" => Self::Release(text.parse().ok()?),

@@ -49,6 +49,30 @@ impl Redactor {
         masked
     }
 
+    /// As [`Redactor::mask`], for a text of which parts were left out at each `omission`. A cut can
+    /// go through a secret, so what could be a secret's start or end is masked there too.
+    pub fn mask_cut(&self, text: &str, omission: &str) -> String {
+        let masked = self.mask(text);
+        let mut parts: Vec<String> = masked.split(omission).map(String::from).collect();
+        let pieces = || {
+            self.0.iter().flat_map(|it| it.char_indices().skip(1).map(|(at, _)| it.split_at(at)))
+        };
+        for cut in 1..parts.len() {
+            // A character that was cut in two has become this one.
+            let before = parts[cut - 1].trim_end_matches(char::REPLACEMENT_CHARACTER);
+            let kept = pieces().filter_map(|(start, _)| before.strip_suffix(start));
+            if let Some(kept) = kept.min_by_key(|it| it.len()) {
+                parts[cut - 1] = format!("{kept}{MASK}");
+            }
+            let after = parts[cut].trim_start_matches(char::REPLACEMENT_CHARACTER);
+            let kept = pieces().filter_map(|(_, end)| after.strip_prefix(end));
+            if let Some(kept) = kept.min_by_key(|it| it.len()) {
+                parts[cut] = format!("{MASK}{kept}");
+            }
+        }
+        parts.join(omission)
+    }
+
     pub fn mask_json(&self, json: &mut Value) {
         match json {
             Value::String(text) => *text = self.mask(text),
@@ -63,4 +87,16 @@ impl Redactor {
 fn tokens_in(secret: &str) -> Vec<String> {
     let Ok(Value::Object(audiences)) = serde_json::from_str(secret) else { return Vec::new() };
     audiences.values().filter_map(|entry| Some(entry["token"].as_str()?.to_owned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_that_was_cut_is_masked_on_both_sides() {
+        let redactor = Redactor::new(["open sésame"]);
+        let masked = redactor.mask_cut("say open s\u{fffd}|n sésame, open sésame!|and so on", "|");
+        assert_eq!(masked, "say ***|***, ***!|and so on");
+    }
 }

@@ -5,14 +5,13 @@ use std::io;
 use std::path::Path;
 
 use super::calls;
+use crate::protocol::NODE_CGROUP;
 
 /// The relay's user and group. Debian reserves it, and mounter pods run as the next one.
 const USER: u32 = 65533;
 /// As the kubelet has it for a pod's sandbox: any container is killed for memory first.
 const OOM_SCORE: &str = "-998";
 const NODE_CGROUPS: &str = "/proc/1/root/sys/fs/cgroup";
-/// Under cgroup v2, the top of a node that is a container can hold no process.
-const OWN_CGROUP: &str = "mountlet-relays";
 
 pub fn enter(leaves_cgroup: bool) -> io::Result<()> {
     if leaves_cgroup && let Err(error) = leave_cgroup() {
@@ -31,8 +30,8 @@ fn leave_cgroup() -> io::Result<()> {
     let top = Path::new(NODE_CGROUPS);
     let join = |group: &Path| fs::write(group.join("cgroup.procs"), "0");
     if top.join("cgroup.controllers").exists() {
-        fs::create_dir_all(top.join(OWN_CGROUP))?;
-        return join(&top.join(OWN_CGROUP));
+        fs::create_dir_all(top.join(NODE_CGROUP))?;
+        return join(&top.join(NODE_CGROUP));
     }
     let hierarchies = fs::read_dir(top)?.flatten().map(|entry| entry.path());
     hierarchies.filter(|it| it.join("cgroup.procs").exists()).try_for_each(|it| join(&it))

@@ -6,8 +6,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use arbitrary::{Arbitrary, Unstructured};
-use mountlet::internal::linux::DeviceId;
 use mountlet::internal::linux::mountinfo::{self, Mount};
+use mountlet::internal::linux::{DeviceId, restriction};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(table) = mountinfo::parse(bytes) {
@@ -31,12 +31,7 @@ fn as_the_kernel_writes(mount: &Mount) -> Vec<u8> {
         format!("{id} {parent} {major}:{minor}").into_bytes(),
         escape(&mount.root),
         escape(&mount.point),
-        [
-            if mount.read_only { "ro,relatime" } else { "rw,nosuid" },
-            if mount.no_exec { ",noexec" } else { "" },
-        ]
-        .concat()
-        .into(),
+        Vec::from_iter(restriction::names(mount.restrictions).chain(["relatime"])).join(",").into(),
     ];
     fields.extend(mount.shared.map(|group| format!("shared:{group}").into()));
     fields.extend(mount.master.map(|group| format!("master:{group} propagate_from:1").into()));
@@ -74,6 +69,8 @@ impl From<Line<'_>> for Mount {
             ..
         } = line;
         let [read_only, no_exec, unbindable] = line.flags;
+        let options =
+            [if read_only { "ro" } else { "rw,nosuid" }, if no_exec { ",noexec" } else { "" }];
         let [root, point, source] = line.names.map(|name| OsStr::from_bytes(name).to_owned());
         let (root, point) = (root.into(), point.into());
         Self {
@@ -82,8 +79,7 @@ impl From<Line<'_>> for Mount {
             device: DeviceId { major, minor },
             root,
             point,
-            read_only,
-            no_exec,
+            restrictions: restriction::parse(options.concat().as_bytes()),
             shared,
             master,
             unbindable,

@@ -74,6 +74,9 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if let Some(code) = crate::mounter::call::main() {
+        return code;
+    }
     if let Err(error) = log::init() {
         report::error(error);
         return if is_run() { OWN_FAILURE.into() } else { ExitCode::FAILURE };

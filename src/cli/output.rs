@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 
+use crate::printable;
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
     Text,
@@ -44,7 +46,8 @@ pub fn is_closed() -> bool {
 }
 
 /// Lines whose cells are aligned in columns.
-pub fn table(rows: Vec<Vec<String>>) -> String {
+pub fn table(mut rows: Vec<Vec<String>>) -> String {
+    rows.iter_mut().flatten().for_each(|cell| *cell = printable::line(cell));
     let width =
         |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
     let widths: Vec<usize> = (0..).map_while(width).collect();

@@ -123,6 +123,12 @@ fn become_node(root: &Path) -> Result<Root> {
     linux::prepare_process();
     let root = Root::open(root)?;
     ensure!(
+        root.path().to_str().is_some(),
+        "the runtime cannot use the state folder {}, as its path is not UTF-8; choose another \
+         with --root",
+        root.path().display()
+    );
+    ensure!(
         !root.path().as_os_str().as_encoded_bytes().contains(&b','),
         "runc cannot use the state folder {}, as it has a comma; choose another with --root",
         root.path().display()

@@ -2,23 +2,27 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{ObjectReference, Pod, Toleration};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::jiff::Timestamp;
 use kube::runtime::events::{self, EventType, Recorder, Reporter};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{OnceCell, mpsc, watch};
 
 use super::metrics::Metrics;
-use crate::driver::{Backend, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL};
+use crate::driver::{
+    Backend, Consumer, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL,
+};
 use crate::log::OrLog;
 use crate::manifest::mounter::{DRIVER, Mounter};
-use crate::mounter::EventKind;
+use crate::mounter::{EventKind, Kill};
 
 const PRIORITY_CLASS: &str = "mountlet-mounter";
 const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
@@ -26,6 +30,9 @@ const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
 const NOTE_BYTES: usize = 1024;
 /// How many events can wait to be sent. While the API server is away, further ones are only logged.
 const QUEUED_EVENTS: usize = 256;
+/// How often a pod is looked up while its volume holds up calls. The driver may watch no pod outside
+/// its own namespace.
+const DELETION_POLL: Duration = Duration::from_secs(5);
 
 pub struct Cluster {
     client: Client,
@@ -187,6 +194,35 @@ impl Backend for Cluster {
         .boxed()
     }
 
+    fn killed<'a>(&'a self, consumer: &'a Consumer) -> BoxFuture<'a, Kill> {
+        async move {
+            let pods: Api<Pod> = Api::namespaced(self.client.clone(), &consumer.namespace);
+            let mut has_warned = false;
+            loop {
+                match pods.get_metadata_opt(&consumer.name).await.map_err(plain) {
+                    Ok(pod) => {
+                        let pod = pod.map(|pod| pod.metadata);
+                        if let Some(kill) =
+                            kill_of(pod.filter(|it| it.uid.as_ref() == Some(&consumer.uid)))
+                        {
+                            return kill;
+                        }
+                    }
+                    Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                        let pod = format!("{}/{}", consumer.namespace, consumer.name);
+                        tracing::warn!(
+                            pod,
+                            "cannot tell whether the pod has been deleted: {error:#}"
+                        );
+                    }
+                    Err(_) => {}
+                }
+                tokio::time::sleep(DELETION_POLL).await;
+            }
+        }
+        .boxed()
+    }
+
     fn record(&self, event: Event<'_>) {
         self.metrics.count(&event);
         let Event { kind, consumer, mounter, mut message } = event;
@@ -222,6 +258,15 @@ impl Backend for Cluster {
         };
         self.events.try_send((event, regarding)).or_debug("queue an Event");
     }
+}
+
+/// Tells whether a pod has been killed. One that is gone while its volume is not was deleted by force.
+fn kill_of(pod: Option<ObjectMeta>) -> Option<Kill> {
+    let Some(pod) = pod.filter(|pod| pod.deletion_grace_period_seconds != Some(0)) else {
+        return Some(Kill::Forced);
+    };
+    // The API server sets this to the end of the grace period.
+    (pod.deletion_timestamp?.0 <= Timestamp::now()).then_some(Kill::AfterGrace)
 }
 
 async fn send_events(

@@ -202,6 +202,14 @@ spec:
                       x-kubernetes-int-or-string: true
                     type: object
                 type: object
+              restartUnresponsiveAfterSeconds:
+                description: >-
+                  How long the utility may leave calls unanswered before it is killed and
+                  replaced. By default it never is.
+                format: int64
+                maximum: 2147483647
+                minimum: 1
+                type: integer
               runAsUser:
                 description: >-
                   The utility's user and group. The default is 65534 for FUSE, and 0 for

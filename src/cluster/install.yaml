@@ -16,6 +16,8 @@ metadata: {name: mountlet-driver}
 rules:
 - {apiGroups: [mountlet.dev], resources: [mounters], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+# To learn that a pod has been deleted, while its volume keeps it from ending.
+- {apiGroups: [""], resources: [pods], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

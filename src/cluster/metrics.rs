@@ -61,7 +61,7 @@ impl Metrics {
         match event.kind {
             EventKind::Mounted(took) => time(&self.mounts, &self.mount_times, took),
             EventKind::Healed(took) => time(&self.healings, &self.healing_times, took),
-            EventKind::Unmounted => {}
+            EventKind::Unmounted | EventKind::Responsive => {}
             trouble => {
                 labels.push(("reason", trouble.reason().to_owned()));
                 self.failures.get_or_create(&labels).inc();
@@ -99,6 +99,8 @@ mod tests {
             (Interrupted, "VolumeInterrupted"),
             (Healed(took), "VolumeHealed"),
             (HealingFailed, "HealingFailed"),
+            (Unresponsive, "VolumeUnresponsive"),
+            (Responsive, "VolumeResponsive"),
             (FlushCutShort, "FlushCutShort"),
             (FileLost, "FileLost"),
         ];
@@ -117,6 +119,7 @@ mod tests {
             r#"mountlet_mounts_total{mounter="m"} 1"#,
             r#"mountlet_healings_total{mounter="m"} 1"#,
             r#"mountlet_failures_total{mounter="m",reason="FlushCutShort"} 1"#,
+            r#"mountlet_failures_total{mounter="m",reason="VolumeUnresponsive"} 1"#,
             r#"mountlet_mount_duration_seconds_count{mounter="m"} 1"#,
             r#"mountlet_mount_duration_seconds_bucket{le="0.01",mounter="m"} 1"#,
             r#"mountlet_healing_duration_seconds_sum{mounter="m"} 0.005"#,

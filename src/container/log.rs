@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -11,12 +11,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Container;
 use crate::linux::socket;
+use crate::log::OrLog;
+
+/// How far from the end [`Log::tail`] looks at first.
+const FIRST_WINDOW: u64 = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retention {
     /// Keeps the newest five files of 10 MiB, as the kubelet does.
     Rotate,
-    /// Keeps all output until [`Log::consuming`] has read it.
+    /// Keeps all output until [`Log::consuming`] has read it. With five files unread, the container
+    /// has to wait.
     UntilRead,
 }
 
@@ -72,11 +77,43 @@ impl Container {
     }
 }
 
+/// A place in a container's output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Position {
+    segment: u64,
+    offset: u64,
+}
+
+impl Position {
+    fn end_of(dir: &Path) -> Self {
+        let segment = segments(dir).max().unwrap_or(0);
+        Self { segment, offset: length_of(dir, segment).unwrap_or(0) }
+    }
+
+    /// Returns the place that is `bytes` earlier, and whether that is the start of what is kept.
+    fn back(mut self, dir: &Path, mut bytes: u64) -> (Self, bool) {
+        while bytes >= self.offset {
+            let earlier = self.segment.checked_sub(1);
+            let Some((segment, offset)) = earlier.and_then(|it| Some((it, length_of(dir, it)?)))
+            else {
+                return (Self { offset: 0, ..self }, true);
+            };
+            bytes -= self.offset;
+            self = Self { segment, offset };
+        }
+        (Self { offset: self.offset - bytes, ..self }, false)
+    }
+}
+
 /// A reader of one container's output. All its calls block.
 pub struct Log {
     dir: PathBuf,
-    segment: Option<(u64, BufReader<File>)>,
+    file: Option<BufReader<File>>,
     line: Vec<u8>,
+    /// Where the next record starts.
+    position: Position,
+    /// Where to stop. Without it, a reader would never catch up with a container that floods its log.
+    end: Option<Position>,
     doorbell: Option<UnixStream>,
     consuming: bool,
     has_gap: bool,
@@ -85,11 +122,12 @@ pub struct Log {
 impl Log {
     /// Reads what has been written so far.
     pub fn open(location: &Location) -> Self {
-        let dir = location.dir.clone();
         Self {
-            dir,
-            segment: None,
+            dir: location.dir.clone(),
+            file: None,
+            position: Position::default(),
             line: Vec::new(),
+            end: Some(Position::end_of(&location.dir)),
             doorbell: None,
             consuming: false,
             has_gap: false,
@@ -100,7 +138,7 @@ impl Log {
     pub fn follow(location: &Location) -> Self {
         let doorbell = socket::connect(&location.socket).ok();
         let doorbell = doorbell.filter(|mut socket| socket.write_all(&[0]).is_ok());
-        Self { doorbell, ..Self::open(location) }
+        Self { doorbell, end: None, ..Self::open(location) }
     }
 
     /// Removes each full file once it has been read.
@@ -111,11 +149,12 @@ impl Log {
     /// The next record that is there now.
     pub fn read(&mut self) -> io::Result<Option<Record>> {
         let mut successor = None;
-        loop {
-            if let Some((_, file)) = &mut self.segment {
+        while self.end.is_none_or(|end| self.position < end) {
+            if let Some(file) = &mut self.file {
                 file.read_until(b'\n', &mut self.line)?;
             }
             if self.line.ends_with(b"\n") {
+                self.position.offset += self.line.len() as u64;
                 match Record::parse(&std::mem::take(&mut self.line)) {
                     Some(record) => return Ok(Some(record)),
                     None => continue,
@@ -125,29 +164,45 @@ impl Log {
             match successor.take() {
                 Some(number) => self.switch_to(number)?,
                 None => {
-                    let current = self.segment.as_ref().map(|(number, _)| *number);
+                    let current = self.file.is_some().then_some(self.position.segment);
                     successor = segments(&self.dir).filter(|&number| Some(number) > current).min();
                     if successor.is_none() {
-                        return Ok(None);
+                        break;
                     }
                 }
             }
         }
+        Ok(None)
     }
 
-    fn switch_to(&mut self, number: u64) -> io::Result<()> {
-        let file = match File::open(self.dir.join(format!("{number}.log"))) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            file => file?,
-        };
-        self.line.clear();
-        self.has_gap |= self.segment.as_ref().is_some_and(|(done, _)| done + 1 < number);
-        match self.segment.replace((number, BufReader::new(file))) {
-            Some((done, _)) if self.consuming => {
-                fs::remove_file(self.dir.join(format!("{done}.log")))
+    fn switch_to(&mut self, segment: u64) -> io::Result<()> {
+        let done = self.file.is_some().then_some(self.position.segment);
+        let has_moved = self.move_to(Position { segment, offset: 0 })?;
+        let Some(done) = done.filter(|_| has_moved) else { return Ok(()) };
+        self.has_gap |= done + 1 < segment;
+        if self.consuming {
+            fs::remove_file(file_of(&self.dir, done))?;
+            // The monitor may be waiting for room.
+            if let Some(doorbell) = &mut self.doorbell {
+                doorbell.write_all(&[0]).or_debug("wake a monitor");
             }
-            _ => Ok(()),
         }
+        Ok(())
+    }
+
+    /// Goes to the first record at or after `position`. Returns false if its file has gone.
+    fn move_to(&mut self, mut position: Position) -> io::Result<bool> {
+        let mut file = match File::open(file_of(&self.dir, position.segment)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            file => BufReader::new(file?),
+        };
+        if let Some(before) = position.offset.checked_sub(1) {
+            file.seek(SeekFrom::Start(before))?;
+            position.offset = before + file.skip_until(b'\n')? as u64;
+        }
+        (self.file, self.position) = (Some(file), position);
+        self.line.clear();
+        Ok(true)
     }
 
     /// Whether rotation has removed a file before it was read, since this was last asked.
@@ -166,9 +221,27 @@ impl Log {
         true
     }
 
-    /// Reads all that is there now, and returns the records of the last `lines` lines.
-    pub fn tail(&mut self, lines: usize) -> io::Result<VecDeque<Record>> {
-        let (mut records, mut ended) = (VecDeque::new(), 0);
+    /// Goes to the present end, and returns the records of the last `lines` lines. It stops looking
+    /// further back once it has `enough_bytes` of them.
+    pub fn tail(&mut self, lines: usize, enough_bytes: usize) -> io::Result<VecDeque<Record>> {
+        let (own_end, mut window) = (self.end, FIRST_WINDOW);
+        let end = *self.end.get_or_insert_with(|| Position::end_of(&self.dir));
+        loop {
+            let (start, is_all) = end.back(&self.dir, window);
+            self.move_to(start)?;
+            let (records, has_more) = self.last_lines(lines)?;
+            let bytes: usize = records.iter().map(|record| record.text.len()).sum();
+            if is_all || has_more || bytes >= enough_bytes {
+                (self.end, self.has_gap) = (own_end, false);
+                return Ok(records);
+            }
+            window = window.saturating_mul(8);
+        }
+    }
+
+    /// Reads to the end. Returns the records of the last `lines` lines, and whether there were more.
+    fn last_lines(&mut self, lines: usize) -> io::Result<(VecDeque<Record>, bool)> {
+        let (mut records, mut ended, mut has_more) = (VecDeque::new(), 0, false);
         while let Some(record) = self.read()? {
             let open = usize::from(!record.ends_line());
             ended += 1 - open;
@@ -176,10 +249,19 @@ impl Log {
             while ended + open > lines {
                 let Some(dropped) = records.pop_front() else { break };
                 ended -= usize::from(dropped.ends_line());
+                has_more = true;
             }
         }
-        Ok(records)
+        Ok((records, has_more))
     }
+}
+
+fn file_of(dir: &Path, segment: u64) -> PathBuf {
+    dir.join(format!("{segment}.log"))
+}
+
+fn length_of(dir: &Path, segment: u64) -> Option<u64> {
+    Some(file_of(dir, segment).metadata().ok()?.len())
 }
 
 fn segments(dir: &Path) -> impl Iterator<Item = u64> {
@@ -190,7 +272,7 @@ fn segments(dir: &Path) -> impl Iterator<Item = u64> {
 impl Location {
     /// The last lines of both streams, cut to their last `bytes`, for a message.
     pub fn last_words(&self, lines: usize, bytes: usize) -> String {
-        let records = Log::open(self).tail(lines).unwrap_or_default();
+        let records = Log::open(self).tail(lines, bytes).unwrap_or_default();
         let text: Vec<u8> = records.into_iter().flat_map(|record| record.text).collect();
         String::from_utf8_lossy(&text[text.len().saturating_sub(bytes)..]).into_owned()
     }
@@ -229,9 +311,28 @@ mod tests {
     }
 
     #[test]
+    fn a_tail_reaches_back_through_files_and_leaves_out_what_comes_later() {
+        let records = |range: std::ops::Range<u32>| {
+            String::from_iter(range.map(|number| format!("1 o P {number}\n1 o F .\n")))
+        };
+        let (dir, location) =
+            log_of(&[("1.log", &records(0..9000)), ("2.log", &records(9000..9900))]);
+        for lines in [1, 899, 900, 901, 5000, 9900, 9901] {
+            let expected = (9900 - lines.min(9900)..9900).map(|number| format!("{number}.\n"));
+            assert_eq!(location.last_words(lines, usize::MAX), String::from_iter(expected));
+        }
+        let [mut open, mut following] = [Log::open, Log::follow].map(|make| make(&location));
+        assert_eq!(following.tail(1, usize::MAX).unwrap().len(), 2);
+        fs::write(dir.path().join("3.log"), "1 o F later\n").unwrap();
+        assert_eq!(open.tail(1, usize::MAX).unwrap()[0].text, b"9899");
+        assert_eq!(open.read().unwrap(), None);
+        assert_eq!(following.read().unwrap().unwrap().text, b"later\n");
+    }
+
+    #[test]
     fn a_record_that_is_being_written_is_read_whole_later() {
         let (dir, location) = log_of(&[("0.log", "1 e F ab")]);
-        let mut log = Log::open(&location);
+        let mut log = Log::follow(&location);
         assert_eq!(log.read().unwrap(), None);
         let mut file = File::options().append(true).open(dir.path().join("0.log")).unwrap();
         file.write_all(b"c\n").unwrap();

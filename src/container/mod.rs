@@ -20,6 +20,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::io::AsyncReadExt;
@@ -37,6 +38,8 @@ use crate::linux::{cgroup, mount, remove, socket};
 use crate::log::OrLog;
 use crate::report;
 use crate::state::create_private_dir;
+
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Container {
@@ -143,18 +146,28 @@ impl Container {
         if let Some(mut doorbell) = self.connect().await {
             self.restore_status().or_warn("restore a container's status");
             while doorbell.read(&mut [0; 64]).await.is_ok_and(|length| length > 0) {
-                let status = self.status();
+                let status = self.true_status().await;
                 if enough(&status) {
                     return status;
                 }
             }
         }
-        let status = self.status();
+        let status = self.true_status().await;
         if status.launched && status.end.is_none() {
             self.record("lost", "0").or_warn("record that a container was lost");
             return status.lost();
         }
         status
+    }
+
+    /// Reads the status. A lack of descriptors must not pass for a container that never ran.
+    async fn true_status(&self) -> Status {
+        loop {
+            match Status::read(&self.dir) {
+                Ok(status) => return status,
+                Err(_) => tokio::time::sleep(SHORTAGE_PAUSE).await,
+            }
+        }
     }
 
     /// Writes the status of a running container anew, if its file has lost what it held.
@@ -181,7 +194,7 @@ impl Container {
             match socket::connect_async(&self.socket()).await {
                 Ok(doorbell) => return Some(doorbell),
                 Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => return None,
-                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+                Err(_) => tokio::time::sleep(SHORTAGE_PAUSE).await,
             }
         }
     }
@@ -218,7 +231,7 @@ impl Container {
     }
 
     pub fn status(&self) -> Status {
-        Status::read(&self.dir)
+        Status::read(&self.dir).unwrap_or_default()
     }
 
     fn record(&self, event: &str, detail: &str) -> Result<()> {

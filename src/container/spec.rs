@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{PodSecurityContext, ResourceRequirements, SecurityContext};
+use rustix::mount::MountAttrFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{User, capability, device, seccomp};
-use crate::linux::cgroup;
+use crate::linux::{cgroup, mount, restriction};
 use crate::manifest::{Propagation, Quantity};
 
 const MASKED_PATHS: [&str; 12] = [
@@ -70,10 +71,27 @@ pub struct Bind {
     pub source: PathBuf,
     pub destination: PathBuf,
     pub read_only: ReadOnly,
-    /// Mount flags to keep, such as `nosuid`. A runtime drops the source's when it makes a bind
-    /// read-only.
-    pub restrictions: Vec<String>,
     pub propagation: Propagation,
+}
+
+impl Bind {
+    /// Returns the OCI mount. It names each restriction among the source's `flags`, as a runtime
+    /// would clear the others.
+    fn to_oci(&self, mut flags: MountAttrFlags) -> Result<Value> {
+        if self.read_only != ReadOnly::No {
+            flags |= MountAttrFlags::MOUNT_ATTR_RDONLY;
+        }
+        let mut options = vec!["rbind", propagation_option(self.propagation)];
+        options.extend(restriction::names(flags));
+        options.extend((self.read_only == ReadOnly::Recursive).then_some("rro"));
+        let source = self.source.to_str().with_context(|| {
+            format!("the runtime cannot take {:?}, as it is not UTF-8; rename it", self.source)
+        })?;
+        let destination = self.destination.to_string_lossy();
+        Ok(
+            json!({"destination": destination, "type": "bind", "source": source, "options": options}),
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +133,7 @@ impl Spec<'_> {
                 "capabilities": {"bounding": names, "effective": names, "permitted": names},
                 "noNewPrivileges": self.security.allow_privilege_escalation == Some(false),
             },
-            "mounts": self.mounts(),
+            "mounts": self.mounts()?,
             "linux": {
                 "cgroupsPath": format!("/{id}"),
                 "namespaces": self.namespace_list(),
@@ -171,7 +189,7 @@ impl Spec<'_> {
             .map(propagation_option)
     }
 
-    fn mounts(&self) -> Vec<Value> {
+    fn mounts(&self) -> Result<Vec<Value>> {
         let system =
             if self.is_privileged() { "nosuid,noexec,nodev" } else { "nosuid,noexec,nodev,ro" };
         let defaults = [
@@ -192,20 +210,9 @@ impl Spec<'_> {
             let options: Vec<_> = options.split(',').collect();
             json!({"destination": path, "type": kind, "source": kind, "options": options})
         });
-        let binds = self.binds.iter().map(|bind| {
-            let mut options = vec!["rbind", propagation_option(bind.propagation)];
-            options.extend(match bind.read_only {
-                ReadOnly::No => &["rw"][..],
-                ReadOnly::Top => &["ro"],
-                ReadOnly::Recursive => &["ro", "rro"],
-            });
-            if bind.read_only != ReadOnly::No {
-                options.extend(bind.restrictions.iter().map(String::as_str));
-            }
-            let (source, destination) = (bind.source.to_string_lossy(), bind.destination.to_string_lossy());
-            json!({"destination": destination, "type": "bind", "source": source, "options": options})
-        });
-        defaults.chain(binds).collect()
+        let flags = mount::flags_of(self.binds.iter().map(|bind| bind.source.as_path()))?;
+        let binds = self.binds.iter().zip(flags).map(|(bind, flags)| bind.to_oci(flags));
+        defaults.map(Ok).chain(binds).collect()
     }
 
     fn namespace_list(&self) -> Vec<Value> {

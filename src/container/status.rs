@@ -1,8 +1,10 @@
 //! The file `status`, to which mountlet and the monitor append lines `EVENT NANOSECONDS DETAIL`.
 
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
+
+use crate::linux;
 
 pub const FILE: &str = "status";
 /// The file that holds what the runtime said when it failed.
@@ -37,9 +39,12 @@ pub enum Ending {
 }
 
 impl Status {
-    pub(super) fn read(dir: &Path) -> Self {
-        let read = |name| fs::read_to_string(dir.join(name)).unwrap_or_default();
-        Self::parse(&read(FILE), || read(COMPLAINT).trim().to_owned())
+    pub(super) fn read(dir: &Path) -> io::Result<Self> {
+        let read = |name| match fs::read(dir.join(name)) {
+            Err(error) if !linux::is_shortage(&error) => Ok(String::new()),
+            text => text.map(|text| String::from_utf8_lossy(&text).into_owned()),
+        };
+        Ok(Self::parse(&read(FILE)?, || read(COMPLAINT).unwrap_or_default().trim().to_owned()))
     }
 
     fn parse(text: &str, complaint: impl Fn() -> String) -> Self {

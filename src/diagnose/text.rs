@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::Serializer;
 
+use crate::printable::steers_the_terminal;
+
 /// Escapes a name to one line, so that no two names look alike: `\n`, `\\`, and `\xff` for a byte
 /// that is not text.
 pub fn safe(name: impl AsRef<OsStr>) -> String {
@@ -27,11 +29,6 @@ pub fn safe(name: impl AsRef<OsStr>) -> String {
         escape(chunk.invalid(), &mut text);
     }
     text
-}
-
-/// Whether `character` is a control character, or one that breaks a line or reverses its direction.
-fn steers_the_terminal(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 fn escape(bytes: &[u8], text: &mut String) {

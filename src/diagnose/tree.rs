@@ -88,7 +88,7 @@ impl Tree {
                 source: &row.source,
                 fs_type: &row.fs_type,
                 device: row.device.to_string(),
-                read_only: row.read_only,
+                read_only: row.is_read_only(),
                 shared: row.shared,
                 master: row.master,
                 unbindable: row.unbindable,
@@ -189,7 +189,8 @@ impl Tree {
             let mount = &self.model[line.id];
             let is_plain = line.stacked == 1 && self.model.children(line.id).next().is_none();
             let is_visible = self.visible.contains(&line.id);
-            is_plain.then(|| (self.shows(line.id), mount.sharing, mount.fs.read_only, is_visible))
+            is_plain
+                .then(|| (self.shows(line.id), mount.sharing, mount.fs.is_read_only(), is_visible))
         };
         let mut counts = HashMap::new();
         lines.iter().filter_map(kind).for_each(|kind| *counts.entry(kind).or_insert(0) += 1);
@@ -216,7 +217,7 @@ impl Tree {
         if row.root.as_os_str() != "/" {
             content += &format!("[{}]", safe(&row.root));
         }
-        if row.read_only { content + " ro" } else { content }
+        if row.is_read_only() { content + " ro" } else { content }
     }
 
     fn remarks(&self, line: Line) -> String {

@@ -26,12 +26,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 pub use paths::KubeletPaths;
-pub use pod::{VOLUME_LABEL, volume_of};
+pub use pod::{VOLUME_LABEL, purpose, volume_of};
 pub use service::MounterService;
 pub use volumes::VolumeState;
 
 use crate::manifest::mounter::{DRIVER, Mounter};
-use crate::mounter::EventKind;
+use crate::mounter::{EventKind, Kill};
 
 /// The namespace of the driver's pods.
 pub const NAMESPACE: &str = "mountlet-system";
@@ -51,6 +51,10 @@ pub trait Backend: Send + Sync {
 
     /// Begins to stop the pod, which need not exist.
     fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>>;
+
+    /// Waits until an application's pod has been deleted, and its time to stop is over. It is asked
+    /// only while calls to its volume are held up.
+    fn killed<'a>(&'a self, consumer: &'a Consumer) -> BoxFuture<'a, Kill>;
 
     /// Tells whether the driver runs in a container, all of whose processes end with it.
     fn is_in_container(&self) -> bool {

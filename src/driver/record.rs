@@ -1,5 +1,7 @@
 //! A volume's `volume.json`. It is a released format.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
@@ -22,6 +24,8 @@ pub struct Record {
     pub healing: Option<Healing>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writes_stored_by: Option<WritesStoredBy>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart_after_seconds: Option<u32>,
     pub user: u32,
     /// The mounter pod. It has a name once it may exist.
     pub pod: Pod,
@@ -43,6 +47,7 @@ impl Record {
         let (mounter, restrictions) = (self.request.mounter.clone(), self.request.restrictions());
         let &Self { mode, writes_stored_by, user, .. } = self;
         let healing = self.healing.unwrap_or_default();
-        VolumeSpec { mounter, mode, healing, writes_stored_by, user, restrictions }
+        let restart_after = self.restart_after_seconds.map(|it| Duration::from_secs(it.into()));
+        VolumeSpec { mounter, mode, healing, writes_stored_by, restart_after, user, restrictions }
     }
 }

@@ -17,7 +17,7 @@ use crate::csi::server::Server;
 use crate::csi::wire::{self, NodeCapability, Unit, VolumeCondition, VolumeUsage};
 use crate::linux::mount;
 use crate::manifest::mounter::DRIVER;
-use crate::mounter::{Core, Error, EventKind, Health, Settings, blocking, remove_target};
+use crate::mounter::{Core, Error, EventKind, Health, Settings, blocking, call, remove_target};
 
 /// A call that takes longer is answered with what it waits for. The work goes on.
 const CALL_TIME: Duration = Duration::from_secs(20);
@@ -131,6 +131,7 @@ impl MounterService {
             mode: spec.mode,
             healing: spec.healing,
             writes_stored_by: spec.writes_stored_by,
+            restart_after_seconds: spec.restart_unresponsive_after_seconds.map(|it| it as u32),
             user: pod::user_of(spec) as u32,
             pod,
         })
@@ -170,9 +171,12 @@ impl MounterService {
         let (usage, abnormal, message) = match self.volumes.at(&call.volume_path) {
             Some(Entry::SetAside(reason)) => (None, true, reason),
             Some(Entry::Open(open)) if open.request.volume_id == call.volume_id => {
+                // This call is the only sign that the pod's containers have started.
+                open.volume.note_nested(Instant::now() + STATISTICS_TIME).await;
+                let usage = usage(&open, self.volumes.core.settings);
                 match open.volume.health().wait_reason() {
                     Some(reason) => (None, true, reason.to_owned()),
-                    None => match timeout(STATISTICS_TIME, usage(&open)).await {
+                    None => match timeout(STATISTICS_TIME, usage).await {
                         Ok(Ok(usage)) => (Some(usage), false, "the volume is served".to_owned()),
                         Ok(Err(error)) => (None, true, format!("statfs fails: {error}")),
                         Err(_) => (None, false, "the utility is slow to answer".to_owned()),
@@ -190,22 +194,29 @@ impl MounterService {
     }
 }
 
-async fn usage(open: &OpenVolume) -> Result<Vec<VolumeUsage>> {
+async fn usage(open: &OpenVolume, settings: Settings) -> Result<Vec<VolumeUsage>> {
     let permit = Arc::clone(&open.statvfs_permit).acquire_owned().await?;
     let target = open.publication.target.clone();
-    let status = blocking(move || {
+    let mount = blocking(move || Ok(mount::open_path(&target)?)).await?;
+    let status = tokio::spawn(async move {
         let _permit = permit;
-        Ok(rustix::fs::statvfs(target)?)
+        call::usage(mount, settings).await
     });
-    let status = status.await?;
+    let status = status.await??;
     let entry = |unit: Unit, size: u64, total: u64, free: u64, available: u64| {
         let scaled = |count: u64| count.saturating_mul(size).try_into().unwrap_or(i64::MAX);
         let used = scaled(total.saturating_sub(free));
         VolumeUsage { unit: unit.into(), total: scaled(total), available: scaled(available), used }
     };
     Ok(vec![
-        entry(Unit::Bytes, status.f_frsize, status.f_blocks, status.f_bfree, status.f_bavail),
-        entry(Unit::Inodes, 1, status.f_files, status.f_ffree, status.f_ffree),
+        entry(
+            Unit::Bytes,
+            status.block_size,
+            status.blocks,
+            status.free_blocks,
+            status.available_blocks,
+        ),
+        entry(Unit::Inodes, 1, status.files, status.free_files, status.free_files),
     ])
 }
 

@@ -42,6 +42,10 @@ impl FakeBackend {
 }
 
 impl Backend for FakeBackend {
+    fn killed<'a>(&'a self, _: &'a super::Consumer) -> BoxFuture<'a, crate::mounter::Kill> {
+        std::future::pending().boxed()
+    }
+
     fn mounter<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
         async { Ok(None) }.boxed()
     }

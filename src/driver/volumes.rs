@@ -5,16 +5,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::launcher::PodLauncher;
 use super::record::{CURE, Record};
 use super::request::PublishRequest;
-use super::{Backend, Event, KubeletPaths, paths, pod};
+use super::{Backend, Consumer, Event, KubeletPaths, paths, pod};
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
-use crate::mounter::{Core, EventKind, Folder, Health, Origin, Publication, Volume, VolumeConfig};
+use crate::mounter::{
+    Core, EventKind, Folder, Health, Kill, Origin, Publication, Volume, VolumeConfig,
+};
 use crate::report;
 
 pub struct Volumes {
@@ -37,7 +41,7 @@ pub struct OpenVolume {
     pub request: PublishRequest,
     pub publication: Publication,
     pub volume: Volume,
-    /// Allows one `statvfs` at a time. On a hung utility, each one blocks a pool thread for good.
+    /// Allows one `statvfs` at a time. On a hung utility, each one is a process that cannot be killed.
     pub statvfs_permit: Arc<Semaphore>,
 }
 
@@ -155,7 +159,15 @@ impl Volumes {
         let request = PublishRequest { target: named, consumer, mounter, ..Default::default() };
         // In this mode the core takes any running utility for one that may have to flush.
         let (mode, healing) = (Mode::Privileged, None);
-        let record = Record { request, mode, healing, writes_stored_by: None, user: 0, pod };
+        let record = Record {
+            request,
+            mode,
+            healing,
+            writes_stored_by: None,
+            restart_after_seconds: None,
+            user: 0,
+            pod,
+        };
         self.open(record, target, Origin::Existing)
     }
 
@@ -171,6 +183,7 @@ impl Volumes {
             publications: vec![publication.clone()],
             launcher: Arc::new(PodLauncher::new(Arc::clone(&self.backend), folder.clone(), record)),
             observer: Box::new(self.observer(request.clone())),
+            killed: Box::new(self.killed(request.consumer.clone())),
         };
         let volume = self.core.open(folder, config);
         let statvfs_permit = Arc::new(Semaphore::new(1));
@@ -186,6 +199,14 @@ impl Volumes {
             }
         });
         open
+    }
+
+    fn killed(&self, consumer: Consumer) -> impl Fn() -> BoxFuture<'static, Kill> + use<> {
+        let backend = Arc::clone(&self.backend);
+        move || {
+            let (backend, consumer) = (Arc::clone(&backend), consumer.clone());
+            async move { backend.killed(&consumer).await }.boxed()
+        }
     }
 
     fn observer(&self, request: PublishRequest) -> impl Fn(&Publication, EventKind, &str) + use<> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::linux::remove;
+use crate::linux::{descent, remove};
 use crate::{report, state};
 
 /// A folder that only its owner uses, and that is removed with this value.
@@ -35,7 +35,7 @@ impl Scratch {
             if !is_at(&lock, &path) {
                 continue;
             }
-            if remove::list(&lock).with_context(cannot_lock)?.is_empty() {
+            if descent::list(&lock).with_context(cannot_lock)?.is_empty() {
                 return Ok(Self { path, _lock: lock });
             }
             // Its last owner was killed.

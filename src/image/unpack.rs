@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use super::entries::{Entries, Entry, Kind};
 use super::tree::{Folder, Missing, Tree, clean};
-use crate::linux::{fd_path, remove};
+use crate::linux::{descent, fd_path, remove};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -176,7 +176,7 @@ impl<R: BufRead> Unpacker<'_, R> {
             if !self.cleared.insert(&path) {
                 continue;
             }
-            for name in remove::list(&folder.fd)? {
+            for name in descent::list(&folder.fd)? {
                 let name = OsStr::from_bytes(name.to_bytes());
                 if !self.written.contains(&path.join(name)) {
                     self.remove(&folder, name)?;

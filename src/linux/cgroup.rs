@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::log::OrLog;
+use crate::protocol::NODE_CGROUP;
 
 pub(super) const TOP: &str = "/sys/fs/cgroup";
 /// How long killed processes get to go. One that waits on a dead disk never does.
@@ -120,4 +121,17 @@ fn kill_members(group: &Path) {
 pub fn of_process(pid: i32) -> Vec<String> {
     let table = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
     table.lines().filter_map(|line| Some(line.split_once(":/")?.1.to_owned())).collect()
+}
+
+/// Moves a process out of this container, to where a node's relays are. Needs the node's PID 1.
+pub fn move_to_node(pid: u32) -> io::Result<()> {
+    let top = Path::new("/proc/1/root").join(&TOP[1..]);
+    let groups = if top.join("cgroup.controllers").exists() {
+        fs::create_dir_all(top.join(NODE_CGROUP))?;
+        vec![top.join(NODE_CGROUP)]
+    } else {
+        children(&top)
+    };
+    let mut lists = groups.iter().map(|group| group.join("cgroup.procs")).filter(|it| it.exists());
+    lists.try_for_each(|list| fs::write(list, pid.to_string()))
 }

@@ -4,8 +4,10 @@
 
 pub mod cgroup;
 pub mod cgroup_lock;
+pub mod descent;
 pub mod detached;
 pub mod fuse;
+pub mod fuse_control;
 pub mod interface;
 pub mod mount;
 pub mod mount_namespace;
@@ -16,15 +18,18 @@ pub mod path;
 pub mod probe;
 pub mod process;
 pub mod remove;
+pub mod restriction;
 pub mod signal;
 pub mod socket;
 pub mod walk;
 pub mod watch;
 
+use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -59,6 +64,19 @@ pub fn fd_path(fd: impl AsFd) -> PathBuf {
 pub fn readable(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` keeps one descriptor open until it is dropped, with the `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Returns the number of the system call's error that has caused `error`.
+pub fn errno_of(error: &(dyn Error + 'static)) -> Option<Errno> {
+    std::iter::successors(Some(error), |error| (*error).source()).find_map(|error| {
+        error.downcast_ref().copied().or_else(|| Errno::from_io_error(error.downcast_ref()?))
+    })
+}
+
+/// Tells whether a call has failed for lack of descriptors, threads or memory, and so says nothing
+/// about what it was meant to look at.
+pub fn is_shortage(error: &(dyn Error + 'static)) -> bool {
+    matches!(errno_of(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN))
 }
 
 /// Makes a folder or an empty file, with its parents, unless something is there.

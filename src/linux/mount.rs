@@ -1,15 +1,18 @@
 //! Making, inspecting and detaching mounts.
 
+use std::cell::LazyCell;
 use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use linux_raw_sys::general as kernel;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::mount::{
+    FsPickFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
+};
 
 use super::{fd_path, mountinfo};
 
@@ -80,6 +83,13 @@ pub fn set_read_only(target: &Path) -> Result<()> {
     error.map_or(Ok(()), Err).with_context(|| format!("cannot make {} read-only", target.display()))
 }
 
+/// Makes the file system that is mounted at `point` read-only, in all its mounts.
+pub fn set_file_system_read_only(point: &Path) -> io::Result<()> {
+    let context = rustix::mount::fspick(CWD, point, FsPickFlags::FSPICK_CLOEXEC)?;
+    rustix::mount::fsconfig_set_flag(&context, "ro")?;
+    Ok(rustix::mount::fsconfig_reconfigure(&context)?)
+}
+
 /// Moves a tree of mounts. The parent of `source` must not be shared.
 pub fn relocate(source: &Path, target: &Path) -> Result<()> {
     rustix::mount::mount_move(source, target)
@@ -144,8 +154,12 @@ pub fn id_at(path: &Path) -> Option<u64> {
 
 /// The mount table's entry for the mount that `path` lies on.
 pub fn containing(path: &Path) -> Result<mountinfo::Mount> {
+    find(&mountinfo::own()?, path).cloned()
+}
+
+fn find<'a>(table: &'a [mountinfo::Mount], path: &Path) -> Result<&'a mountinfo::Mount> {
     let id = id_of(open_path(path).with_context(|| format!("cannot open {}", path.display()))?)?;
-    let mount = mountinfo::own()?.into_iter().find(|mount| mount.id == id);
+    let mount = table.iter().find(|mount| mount.id == id);
     mount.with_context(|| format!("the mount of {} is not in the mount table", path.display()))
 }
 
@@ -164,6 +178,20 @@ pub fn sharing(path: &Path) -> Result<Sharing> {
     }
     let mount = containing(path)?;
     Ok(Sharing { shared: mount.shared.is_some(), slave: mount.master.is_some() })
+}
+
+/// Returns the flags of the mount that each path lies on. It asks no file system, and reads the
+/// mount table only before Linux 6.8.
+pub fn flags_of<'a>(paths: impl Iterator<Item = &'a Path>) -> Result<Vec<MountAttrFlags>> {
+    let table = LazyCell::new(mountinfo::own);
+    let flags = |path: &Path| {
+        if let Some(status) = statmount(path) {
+            return Ok(MountAttrFlags::from_bits_retain(status.mnt_attr as u32));
+        }
+        let table = table.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        Ok(find(table, path)?.restrictions)
+    };
+    paths.map(flags).collect()
 }
 
 /// Whether the mount `top`, whose mount point is in `folder`, lies on top of another mount there.

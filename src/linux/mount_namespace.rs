@@ -1,6 +1,5 @@
 //! Working inside other processes' mount namespaces.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -12,7 +11,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
-use super::mountinfo::{self, Mount};
+use super::mountinfo::Mount;
 use super::namespace::on_own_thread;
 use super::{detached, mount};
 
@@ -22,21 +21,19 @@ pub struct MountNamespace {
 }
 
 impl MountNamespace {
-    /// Opens the mount namespace of `self`, or of a process by its id.
+    /// Opens the mount namespace of `self`, or of a process or a thread by its id.
     pub fn of(process: &str) -> Result<Self> {
         let path = format!("/proc/{process}/ns/mnt");
         let file = File::open(&path).with_context(|| format!("cannot open {path}"))?;
         Ok(Self { id: file.metadata()?.ino(), file })
     }
 
-    /// Returns each namespace that a process is in, this process's first.
-    pub fn all() -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        let processes = names.filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()));
-        let mut seen = HashSet::new();
-        let namespaces = ["self".to_owned()].into_iter().chain(processes).map(|it| Self::of(&it));
-        namespaces.flatten().filter(move |namespace| seen.insert(namespace.id))
+    /// Returns a number that no later namespace gets, which takes Linux 6.11. Before, it is `id`.
+    pub fn lasting_id(&self) -> u64 {
+        let mut id = self.id;
+        // SAFETY: this request writes one `u64`, or nothing if it fails.
+        unsafe { libc::ioctl(self.file.as_raw_fd(), libc::NS_GET_MNTNS_ID, &raw mut id) };
+        id
     }
 
     /// Whether another user namespace owns it. Its root could lift the flags of a mount put there.
@@ -44,7 +41,8 @@ impl MountNamespace {
         // SAFETY: this request takes no argument.
         let owner = unsafe { libc::ioctl(self.file.as_raw_fd(), libc::NS_GET_USERNS) };
         if owner < 0 {
-            return Ok(true);
+            let error = std::io::Error::last_os_error();
+            return if super::is_shortage(&error) { Err(error.into()) } else { Ok(true) };
         }
         // SAFETY: the new descriptor has no other owner.
         let owner = unsafe { File::from_raw_fd(owner) };
@@ -85,10 +83,11 @@ fn unshare(flags: UnshareFlags) -> Result<()> {
 pub struct Inside(());
 
 impl Inside {
-    pub fn table(self) -> Result<Vec<Mount>> {
+    /// Returns the text of the mount table.
+    pub fn table(self) -> Result<Vec<u8>> {
         let mut table = Vec::with_capacity(16 << 10);
         File::open("mountinfo")?.read_to_end(&mut table)?;
-        mountinfo::parse(&table)
+        Ok(table)
     }
 
     /// Opens the top of a mount from [`Inside::table`], and makes sure that it is that one.

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
+use rustix::mount::MountAttrFlags;
 
-use super::DeviceId;
+use super::{DeviceId, restriction};
 
 /// One line of `/proc/PID/mountinfo`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,8 +19,7 @@ pub struct Mount {
     /// The folder of the file system that this mount shows.
     pub root: PathBuf,
     pub point: PathBuf,
-    pub read_only: bool,
-    pub no_exec: bool,
+    pub restrictions: MountAttrFlags,
     /// The peer group that it sends events to, and receives them from.
     pub shared: Option<u64>,
     /// The peer group that it only receives from.
@@ -27,6 +27,12 @@ pub struct Mount {
     pub unbindable: bool,
     pub fs_type: String,
     pub source: OsString,
+}
+
+impl Mount {
+    pub fn is_read_only(&self) -> bool {
+        self.restrictions.contains(MountAttrFlags::MOUNT_ATTR_RDONLY)
+    }
 }
 
 /// The calling thread's mount table. Its cost grows with the host, so keep it off a pod's start.
@@ -58,23 +64,32 @@ pub fn parse(table: &[u8]) -> Result<Vec<Mount>> {
         .collect()
 }
 
+/// Returns the file systems of a table, at a fraction of the cost of [`parse`].
+pub fn devices(table: &[u8]) -> impl Iterator<Item = DeviceId> {
+    let lines = table.split(|&byte| byte == b'\n');
+    lines.filter_map(|line| device(line.split(|&byte| byte == b' ').nth(2)?))
+}
+
+fn device(field: &[u8]) -> Option<DeviceId> {
+    let (major, minor) = str::from_utf8(field).ok()?.split_once(':')?;
+    Some(DeviceId { major: major.parse().ok()?, minor: minor.parse().ok()? })
+}
+
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let mut fields = line.split(|&byte| byte == b' ');
     let (id, parent) = (number(fields.next()?)?, number(fields.next()?)?);
-    let (major, minor) = str::from_utf8(fields.next()?).ok()?.split_once(':')?;
+    let device = device(fields.next()?)?;
     let (root, point) = (unescape(fields.next()?).into(), unescape(fields.next()?).into());
     let options = fields.next()?;
-    let has = |wanted: &[u8]| options.split(|&byte| byte == b',').any(|option| option == wanted);
     let tags: Vec<&[u8]> = fields.by_ref().take_while(|&field| field != b"-").collect();
     let group = |prefix: &[u8]| tags.iter().find_map(|tag| number(tag.strip_prefix(prefix)?));
     Some(Mount {
         id,
         parent,
-        device: DeviceId { major: major.parse().ok()?, minor: minor.parse().ok()? },
+        device,
         root,
         point,
-        read_only: has(b"ro"),
-        no_exec: has(b"noexec"),
+        restrictions: restriction::parse(options),
         shared: group(b"shared:"),
         master: group(b"master:"),
         unbindable: tags.contains(&&b"unbindable"[..]),
@@ -126,8 +141,7 @@ mod tests {
             device: DeviceId { major: 98, minor: 0 },
             root: "/a".into(),
             point: "/mnt x".into(),
-            read_only: true,
-            no_exec: true,
+            restrictions: MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC,
             shared: Some(7),
             master: Some(1),
             unbindable: false,

@@ -31,11 +31,17 @@ impl Process {
 
     /// Returns all processes, lowest id first.
     pub fn all() -> Vec<Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut all: Vec<_> = pids.map(Self).collect();
+        Self::in_folder("/proc".as_ref()).unwrap_or_default()
+    }
+
+    /// Returns the processes in `/proc`, or the threads in a process's `task`, lowest id first.
+    pub fn in_folder(folder: &Path) -> io::Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            all.extend(entry?.file_name().to_str().and_then(|name| name.parse().ok()).map(Self));
+        }
         all.sort_unstable();
-        all
+        Ok(all)
     }
 
     pub fn file(self, name: &str) -> PathBuf {
@@ -51,6 +57,11 @@ impl Process {
     /// process that has ended, gives `NotFound`.
     pub fn namespace(self, kind: &str) -> io::Result<u64> {
         self.file("exe").read_link()?;
+        self.namespace_link(kind)
+    }
+
+    /// As [`Process::namespace`], also for a kernel thread.
+    pub fn namespace_link(self, kind: &str) -> io::Result<u64> {
         let link = self.file("ns").join(kind).read_link()?;
         let number = link.to_str().and_then(|link| link.split(['[', ']']).nth(1)?.parse().ok());
         number.ok_or_else(|| io::ErrorKind::InvalidData.into())

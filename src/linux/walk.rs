@@ -1,71 +1,75 @@
 //! A walk over a tree that a pod can change meanwhile. It follows no symlink and crosses no mount.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{FileType, Mode, ResolveFlags, Stat};
 use rustix::io::Errno;
 
+use super::descent::{self, Descent};
 use super::mount::{HANDLE, open_path};
 
-/// Gives `visit` an `O_PATH` descriptor of each entry. A folder comes after what it holds, so that
-/// a change to `top` shows that the whole walk is done.
+/// Gives `visit` a descriptor of each entry. A folder comes after what it holds, so that a change
+/// to `top` shows that the whole walk is done.
 pub fn tree(
     top: &Path,
     mut visit: impl FnMut(BorrowedFd<'_>, &Stat) -> io::Result<()>,
 ) -> Result<()> {
     let mut walk = || -> io::Result<()> {
-        let mut folders: Vec<(Dir, Stat)> = Vec::new();
-        let mut next = Some(open_path(top)?);
+        let top = open_path(top)?;
+        let status = rustix::fs::fstat(&top)?;
+        if !is_folder(&status) {
+            return visit(top.as_fd(), &status);
+        }
+        let top = descent::open_folder(top.as_fd(), c".")?;
+        let names = descent::list(&top)?;
+        let mut descent = Descent::new(top, names);
         loop {
-            if let Some(entry) = next.take() {
-                let status = rustix::fs::fstat(&entry)?;
-                if FileType::from_raw_mode(status.st_mode).is_dir() {
-                    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-                    let folder = rustix::fs::openat(&entry, ".", flags, Mode::empty())?;
-                    folders.push((Dir::new(folder)?, status));
-                } else {
-                    visit(entry.as_fd(), &status)?;
+            let folder_is_done = !visit_next(&mut descent, &mut visit)?;
+            if folder_is_done {
+                visit(descent.folder(), &rustix::fs::fstat(descent.folder())?)?;
+                if descent.leave()?.is_none() {
+                    return Ok(());
                 }
-            }
-            let Some((folder, status)) = folders.last_mut() else { return Ok(()) };
-            next = open_next(folder)?;
-            if next.is_none() {
-                visit(folder.fd()?, status)?;
-                folders.pop();
             }
         }
     };
     walk().with_context(|| format!("cannot go through {}", top.display()))
 }
 
-fn open_next(folder: &mut Dir) -> io::Result<Option<OwnedFd>> {
-    while let Some(entry) = folder.read() {
-        let entry = entry?;
-        let name = entry.file_name();
-        if matches!(name.to_bytes(), b"." | b"..") {
-            continue;
-        }
-        match rustix::fs::openat2(folder.fd()?, name, HANDLE, Mode::empty(), ResolveFlags::NO_XDEV)
-        {
-            Err(Errno::XDEV | Errno::NOENT) => {}
-            opened => return Ok(Some(opened?)),
-        }
+/// Visits or enters the present folder's next entry. Returns false if there is none.
+fn visit_next(
+    descent: &mut Descent,
+    visit: &mut impl FnMut(BorrowedFd<'_>, &Stat) -> io::Result<()>,
+) -> io::Result<bool> {
+    let Some(name) = descent.next_name() else { return Ok(false) };
+    let (folder, resolve) = (descent.folder(), ResolveFlags::NO_XDEV);
+    let entry = match rustix::fs::openat2(folder, &name, HANDLE, Mode::empty(), resolve) {
+        Err(Errno::XDEV | Errno::NOENT) => return Ok(true),
+        entry => entry?,
+    };
+    let status = rustix::fs::fstat(&entry)?;
+    if !is_folder(&status) {
+        return visit(entry.as_fd(), &status).map(|()| true);
     }
-    Ok(None)
+    match descent.enter(name) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(true),
+    }
 }
 
-/// The bytes of disk that a tree takes.
-pub fn disk_usage(top: &Path) -> Result<i64> {
-    let mut bytes = 0;
+fn is_folder(status: &Stat) -> bool {
+    FileType::from_raw_mode(status.st_mode).is_dir()
+}
+
+/// Adds the bytes of disk that a tree takes to `bytes`. After an error, it has added a part.
+pub fn add_disk_usage(top: &Path, bytes: &mut i64) -> Result<()> {
     tree(top, |_, status| {
         // A file with several names is counted once, in shares.
-        let is_folder = FileType::from_raw_mode(status.st_mode).is_dir();
-        let names = if is_folder { 1 } else { status.st_nlink.max(1) as i64 };
-        bytes += status.st_blocks * 512 / names;
+        let names = if is_folder(status) { 1 } else { status.st_nlink.max(1) as i64 };
+        *bytes += status.st_blocks * 512 / names;
         Ok(())
-    })?;
-    Ok(bytes)
+    })
 }

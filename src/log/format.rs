@@ -12,6 +12,8 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::printable;
+
 /// The field by which an event replaces its level's word in a line of text.
 const LABEL: &str = "label";
 
@@ -62,7 +64,8 @@ where
 fn text(level: Level, mut fields: Fields) -> String {
     let usual = if level == Level::INFO { "notice" } else { name_of(level) };
     let label = fields.take(LABEL).unwrap_or_else(|| usual.to_owned());
-    let line = format!("{label}: {}", fields.take("message").unwrap_or_default());
+    let message = printable::paragraph(&fields.take("message").unwrap_or_default());
+    let line = format!("{label}: {message}");
     let pair = |(key, value): (&String, &Value)| match value {
         Value::String(text) => format!("{key}={}", text.escape_debug()),
         other => format!("{key}={other}"),

@@ -9,7 +9,7 @@ use super::account::Accounts;
 use super::admit::Admission;
 use super::exported::Dropped;
 use super::field::Faults;
-use super::problem::{Source, printable};
+use super::problem::Source;
 use super::text::{self, Node, Value};
 use super::workload::{NotRun, Workload};
 use super::{Key, Kind, Object, Problem, check_update, kind_config, kinds};
@@ -51,7 +51,7 @@ impl Document {
 impl Manifests {
     /// Prints the notices and the problems, and says whether all is valid.
     pub fn report(&self) -> bool {
-        self.notices.iter().for_each(|notice| report::notice(printable(notice)));
+        self.notices.iter().for_each(|notice| report::notice(crate::printable::line(notice)));
         self.problems.iter().for_each(report::error);
         self.problems.is_empty()
     }

@@ -51,6 +51,10 @@ pub struct MounterSpec {
     /// The call after which a write outlasts the utility. The default needs both an fsync and a close.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub writes_stored_by: Option<WritesStoredBy>,
+    /// How long the utility may leave calls unanswered before it is killed and replaced. By default it never is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1, max = i32::MAX)))]
+    pub restart_unresponsive_after_seconds: Option<i64>,
     /// The namespaces whose pods may use this Mounter. "*" stands for all.
     #[cfg_attr(test, schemars(length(min = 1)))]
     pub namespaces: Vec<String>,
@@ -248,6 +252,12 @@ impl MounterSpec {
                 "writesStoredBy".into(),
                 "has no effect; set healing: Transparent, or remove it",
             );
+        }
+        if self
+            .restart_unresponsive_after_seconds
+            .is_some_and(|it| !(1..=i32::MAX.into()).contains(&it))
+        {
+            refuse("restartUnresponsiveAfterSeconds".into(), "must be between 1 and 2147483647");
         }
         self.check_names(&mut refuse);
         self.check_volumes(&mut refuse);

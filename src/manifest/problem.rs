@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::text::Node;
+use crate::printable;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -52,24 +53,11 @@ impl fmt::Display for Problem {
         if let Some(api_field) = &self.api_field {
             write!(text, " (Kubernetes reports this at {api_field})")?;
         }
-        formatter.write_str(&printable(&text))
+        formatter.write_str(&printable::line(&text))
     }
 }
 
 impl std::error::Error for Problem {}
-
-/// Escapes control characters. Names come from the manifest, and must not steer the terminal.
-pub(super) fn printable(text: &str) -> String {
-    let mut printable = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            printable.extend(character.escape_default());
-        } else {
-            printable.push(character);
-        }
-    }
-    printable
-}
 
 /// Where an object was written.
 #[derive(Clone)]

@@ -11,15 +11,15 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
 
 use super::connections::{Connection, ConnectionId, Server};
-use super::{Folder, Publication, Restrictions, VolumeSpec};
+use super::{Folder, Publication, Restrictions, VolumeSpec, call};
 use crate::fuse::MAX_READ;
 use crate::linux::detached::{self, Detached};
-use crate::linux::{self, DeviceId, fuse, mount, remove};
+use crate::linux::mountinfo::Mount;
+use crate::linux::{self, DeviceId, fuse, mount, mountinfo, remove};
 use crate::log::OrLog;
 use crate::manifest::mounter::Healing;
 use crate::state;
@@ -65,6 +65,9 @@ impl Anchor {
         let source = folder.utility_mount_point();
         let always = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         let server = server_of(&source)?;
+        if restrictions.read_only {
+            seal(folder).or_warn("make the utility's file system read-only");
+        }
         let path = create_point(folder, id)?;
         let bind = || {
             let copy = Detached::bind(mount::open_path(&source)?)?;
@@ -101,21 +104,11 @@ impl Anchor {
 
     /// Blocks until the file system answers, however long that takes.
     pub fn probe(&self) -> Result<()> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
-        match rustix::fs::statx(self, "", flags, StatxFlags::BASIC_STATS) {
+        match call::probe(self) {
             // A utility that checks permissions by itself may keep root out.
-            Ok(_) | Err(Errno::ACCESS | Errno::PERM) => Ok(()),
+            Ok(()) | Err(Errno::ACCESS | Errno::PERM) => Ok(()),
             Err(errno) => Err(errno).context("the mount does not answer"),
         }
-    }
-
-    /// Blocks until the utility has been given all that the kernel has for it.
-    pub fn flush(&self) -> Result<()> {
-        let synced =
-            fs::File::open(linux::fd_path(self)).and_then(|top| Ok(rustix::fs::syncfs(top)?));
-        // The kernel tells of a close in the background, and an unmount would drop that.
-        rustix::fs::fstatfs(self)?;
-        Ok(synced?)
     }
 
     /// Mounts the connection on a publication's target.
@@ -151,11 +144,27 @@ impl Drop for Anchor {
 }
 
 /// Returns the mount flags that enforce `restrictions`.
-pub fn attributes(restrictions: Restrictions) -> MountAttrFlags {
+fn attributes(restrictions: Restrictions) -> MountAttrFlags {
     let mut flags = MountAttrFlags::empty();
     flags.set(MountAttrFlags::MOUNT_ATTR_RDONLY, restrictions.read_only);
     flags.set(MountAttrFlags::MOUNT_ATTR_NOEXEC, restrictions.no_exec);
     flags
+}
+
+/// Makes a privileged utility's whole file system read-only, which no runtime can undo as it can a
+/// mount's flag. One that the node has mounted elsewhere too is not the volume's to change.
+fn seal(folder: &Folder) -> Result<()> {
+    let point = folder.utility_mount_point();
+    let device = mount::containing(&point)?.device;
+    let is_others = |mount: &Mount| {
+        mount.device == device && !mount.point.iter().any(|name| name == folder.id())
+    };
+    // The driver's own view may be a container's, and PID 1 sees the whole node.
+    let tables = [mountinfo::own()?, mountinfo::read("/proc/1/mountinfo".as_ref())?];
+    if !tables.iter().flatten().any(is_others) {
+        mount::set_file_system_read_only(&point)?;
+    }
+    Ok(())
 }
 
 fn server_of(point: &Path) -> Result<Server> {

@@ -97,6 +97,7 @@ impl<A> Connection<A> {
 /// The table of a volume's connections. At most one is live.
 pub struct Connections<A> {
     by_id: BTreeMap<ConnectionId, Connection<A>>,
+    last_death: Option<Instant>,
     last_healing: Option<Instant>,
 }
 
@@ -110,7 +111,7 @@ pub enum Death<A> {
 
 impl<A> Default for Connections<A> {
     fn default() -> Self {
-        Self { by_id: BTreeMap::new(), last_healing: None }
+        Self { by_id: BTreeMap::new(), last_death: None, last_healing: None }
     }
 }
 
@@ -138,8 +139,19 @@ impl<A> Connections<A> {
         self.unhealed().any(|it| it.id == id)
     }
 
+    pub fn last_death(&self) -> Option<Instant> {
+        self.last_death
+    }
+
     pub fn last_healing(&self) -> Option<Instant> {
         self.last_healing
+    }
+
+    /// Returns the anchors of those whose descriptor is held. Those are the volume's own for sure,
+    /// whereas a privileged utility may have bound a mount of the node.
+    pub fn held_anchors(&self) -> Vec<Arc<A>> {
+        let held = self.by_id.values().filter(|it| it.device.is_some());
+        held.map(|it| Arc::clone(&it.anchor)).collect()
     }
 
     /// Returns the descriptors that a supervisor should hold.
@@ -181,6 +193,7 @@ impl<A> Connections<A> {
             return self.by_id.remove(&id).map(|it| Death::Unseen { id, anchor: it.anchor });
         }
         live.state = ConnectionState::Dead;
+        self.last_death = Some(Instant::now());
         Some(Death::Exposed { id, device: live.device.clone() })
     }
 

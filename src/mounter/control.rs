@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::connections::ConnectionId;
-use super::utility::Generation;
+use super::utility::{End, Generation};
 use crate::linux::{fuse, packet};
 use crate::log::OrLog;
 use crate::protocol::{MAX_PACKET, Message, SOCKET};
@@ -43,6 +43,8 @@ pub struct Hello {
     pub running: Option<Generation>,
     /// The FUSE descriptors that it has kept open.
     pub held: BTreeMap<ConnectionId, OwnedFd>,
+    /// How its utility ended, if that was after the unmount.
+    pub finished: Option<End>,
 }
 
 /// A call of the `fusermount` shim.
@@ -93,14 +95,18 @@ async fn take_call(
     hellos: &mpsc::Sender<Hello>,
     requests: &mpsc::Sender<MountRequest>,
 ) {
-    let mut held = BTreeMap::new();
+    let (mut held, mut finished) = (BTreeMap::new(), None);
     loop {
         match peer.receive().await {
             Some((Message::Hold(id), Some(device))) if held.len() < MOST_HELD => {
                 held.insert(ConnectionId(id), device);
             }
+            Some((Message::Finished(status, output), _)) => {
+                finished = Some(End::of(status, output))
+            }
             Some((Message::Hello(running), _)) => {
-                let hello = Hello { supervisor: peer, running: running.map(Generation), held };
+                let running = running.map(Generation);
+                let hello = Hello { supervisor: peer, running, held, finished };
                 return hellos.send(hello).await.or_debug("pass a supervisor on");
             }
             Some((Message::Mount(options), _)) => {
@@ -204,7 +210,7 @@ mod tests {
                 Ended(status, text.clone()), Start(number), Served, Release(number), Kill, Finish,
                 Mount(text.clone()), Mounted, Refused(text.clone()), Relayed, Lifeline(number.into()),
                 Link(number), Ready(number), Unfit(number, text.clone()), Overdue, Drained,
-                Failed(number, text.clone()), Lost(text.clone()),
+                Failed(number, text.clone()), Lost(text.clone()), Finished(status, text.clone()),
             ] {
                 prop_assert_eq!(Message::decode(&message.encode()), Some(message));
             }
@@ -222,6 +228,7 @@ mod tests {
             (Hello(None), "hello idle"),
             (Output("a b".into()), "output a b"),
             (Ended(256, "a b".into()), "ended 256 a b"),
+            (Finished(256, "a b".into()), "finished 256 a b"),
             (Start(3), "start 3"),
             (Served, "served"),
             (Release(4), "release 4"),

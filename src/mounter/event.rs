@@ -23,7 +23,11 @@ pub enum EventKind {
     /// The volume is served again, after this long without a utility.
     Healed(Duration),
     HealingFailed,
-    /// At the unmount, the utility failed or had to be stopped.
+    /// The utility runs, and leaves calls unanswered.
+    Unresponsive,
+    /// It answers again.
+    Responsive,
+    /// What was written may not have been stored when the volume went.
     FlushCutShort,
     /// An open file, or a change that was not stored, has not outlasted its utility.
     FileLost,
@@ -40,12 +44,14 @@ impl EventKind {
             Self::Interrupted => "VolumeInterrupted",
             Self::Healed(_) => "VolumeHealed",
             Self::HealingFailed => "HealingFailed",
+            Self::Unresponsive => "VolumeUnresponsive",
+            Self::Responsive => "VolumeResponsive",
             Self::FlushCutShort => "FlushCutShort",
             Self::FileLost => "FileLost",
         }
     }
 
     pub fn is_trouble(self) -> bool {
-        !matches!(self, Self::Mounted(_) | Self::Unmounted | Self::Healed(_))
+        !matches!(self, Self::Mounted(_) | Self::Unmounted | Self::Healed(_) | Self::Responsive)
     }
 }

@@ -4,9 +4,14 @@
 //! |-|-|
 //! | `volume.json` | The host's record. It is written first and removed last. |
 //! | `pod/` | A tmpfs that the supervisor sees: its program, the control socket and the secrets. |
+//! | `pod/nested/` | Mount tables that show what consumers have mounted within the volume. |
+//! | `pod/flushing` | Exists from the unmount until the utility's end has been reported. |
 //! | `mounts/N` | The anchor of connection N. |
 //! | `relay.sock` | Where the relay listens, if the volume has one. |
 //! | `out/mnt` | Where a privileged utility mounts. |
+//!
+//! A healing makes folders in `mounts` and `out`, so those are in memory, where a full disk cannot
+//! stop it. In a volume of the first release they are on the disk.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,8 +23,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
+use super::VolumeSpec;
 use crate::embedded::PROGRAM;
 use crate::linux::{mount, remove};
+use crate::manifest::mounter::Mode;
 use crate::protocol::{MOUNT_POINT, SECRETS};
 use crate::state;
 
@@ -64,23 +71,34 @@ impl Folder {
         self.0.join("volume.json")
     }
 
+    pub fn nested(&self) -> PathBuf {
+        self.pod_dir().join("nested")
+    }
+
+    pub fn flush_mark(&self) -> PathBuf {
+        self.pod_dir().join("flushing")
+    }
+
     /// Tells whether the volume's mounts are there. After a reboot only the folder is.
     pub fn is_mounted(&self) -> Result<bool> {
         mount::is_mount_point(&self.pod_dir())
     }
 
     /// Makes what the supervisor needs.
-    pub fn prepare_pod_dir(&self, user: u32, secrets: &BTreeMap<String, String>) -> Result<()> {
-        let pod_dir = self.pod_dir();
+    pub fn prepare_pod_dir(
+        &self,
+        spec: &VolumeSpec,
+        secrets: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        let (pod_dir, user) = (self.pod_dir(), spec.user);
         for folder in [&pod_dir, &self.anchors(), &self.0.join(OUT)] {
             create_open_dir(folder)?;
         }
-        mount::new(
-            "tmpfs",
-            &pod_dir,
-            MountFlags::NOSUID | MountFlags::NODEV,
-            b"mode=755,size=16m",
-        )?;
+        let out = (spec.mode == Mode::Privileged).then(|| self.0.join(OUT));
+        for folder in out.iter().chain([&self.anchors(), &pod_dir]) {
+            let flags = MountFlags::NOSUID | MountFlags::NODEV;
+            mount::new("tmpfs", folder, flags, b"mode=755,size=16m")?;
+        }
         for folder in ["bin", SECRETS, OUT] {
             create_open_dir(&pod_dir.join(folder))?;
         }

@@ -1,27 +1,31 @@
 //! A volume's real mounts. Every system call that can wait runs on the pool.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::convert::Infallible;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::anchor::Anchor;
-use super::connections::{Connection, ConnectionId, Connections};
+use super::connections::{Connection, ConnectionId, Connections, Server};
 use super::control::{ControlSocket, Peer};
-use super::heal::{Healing, Snapshot};
-use super::mounts::{Mounts, Remounted, STRAGGLER_TIME, Survey, Work};
+use super::heal::{Healing, NamespaceIndex, NestedNotes};
+use super::mounts::{Breaker, Mounts, Remounted, STRAGGLER_TIME, Survey, Work};
 use super::relay::Link;
 use super::siblings::{Member, Siblings};
+use super::watchdog::Watchdog;
 use super::{
-    Folder, Publication, Settings, VolumeSpec, blocking, drain, holders, relay_process,
+    Core, Folder, Publication, Settings, VolumeSpec, blocking, call, drain, holders, relay_process,
     remove_target,
 };
 use crate::fuse::MAX_READ;
-use crate::linux::{self, fuse, mount};
+use crate::linux::fuse_control::Control;
+use crate::linux::process::Process;
+use crate::linux::{self, fuse, mount, remove};
 use crate::log::OrLog;
 use crate::manifest;
 
@@ -31,6 +35,7 @@ pub struct KernelMounts {
     settings: Settings,
     own: Arc<Member>,
     siblings: Arc<Siblings>,
+    index: Arc<NamespaceIndex>,
     /// Held during a healing, as two at once would replace each other's mounts.
     healing: tokio::sync::Mutex<()>,
 }
@@ -39,13 +44,20 @@ impl KernelMounts {
     pub fn new(
         folder: Folder,
         spec: VolumeSpec,
-        settings: Settings,
         connections: watch::Receiver<Connections<Anchor>>,
-        siblings: &Arc<Siblings>,
+        core: &Core,
     ) -> Self {
-        let own = siblings.join(connections);
-        let siblings = Arc::clone(siblings);
-        Self { folder, spec, settings, own, siblings, healing: Default::default() }
+        let own = core.siblings.join(connections, NestedNotes(folder.nested()));
+        let (siblings, index) = (Arc::clone(&core.siblings), Arc::clone(&core.index));
+        Self {
+            folder,
+            spec,
+            settings: core.settings,
+            own,
+            siblings,
+            index,
+            healing: Default::default(),
+        }
     }
 
     async fn in_folder<T: Send + 'static>(
@@ -60,13 +72,17 @@ impl KernelMounts {
     async fn sweep(&self) -> Result<Remounted> {
         let _one_at_a_time = self.healing.lock().await;
         let siblings = self.siblings.of(&self.own);
+        let all = [&siblings[..], &[Arc::clone(&self.own)]].concat();
         let healing = {
             let connections = self.own.connections.borrow();
             let live = connections.exposed().context("no utility is running")?;
             Healing {
                 live: Arc::clone(&live.anchor),
                 dead: connections.dead().map(|it| Arc::clone(&it.anchor)).collect(),
-                before: Arc::clone(&self.own.nested),
+                died_at: connections.last_death().unwrap_or_else(Instant::now).into_std(),
+                index: Arc::clone(&self.index),
+                notes: self.own.notes.clone(),
+                have_calls_failed: Box::new(move || all.iter().any(|it| it.lets_calls_fail())),
                 of_sibling: Box::new(move |device| {
                     siblings.iter().find_map(|sibling| sibling.successor_of(device))
                 }),
@@ -92,16 +108,20 @@ impl KernelMounts {
             swept.await.or_debug("heal a container that started during the outage");
         }
     }
-}
 
-async fn remember_nested_in(members: impl IntoIterator<Item = Arc<Member>>) {
-    for member in members {
-        let devices = member.unhealed_devices();
-        if !devices.is_empty() {
-            let snapshot: Arc<Snapshot> = Arc::clone(&member.nested);
-            let taken = tokio::task::spawn_blocking(move || snapshot.take(&devices));
-            taken.await.or_warn("note the mounts within a dead volume");
+    /// Notes the mounts within these volumes.
+    async fn note_nested(&self, members: impl IntoIterator<Item = Arc<Member>>) -> Result<()> {
+        for member in members {
+            let (live, dead, since) = {
+                let connections = member.connections.borrow();
+                let dead = Vec::from_iter(connections.dead().map(|it| it.anchor.device));
+                let live = connections.exposed().map(|it| it.anchor.device);
+                (live, dead, connections.last_death().unwrap_or(*member.last_bind.lock()))
+            };
+            let index = Arc::clone(&self.index);
+            blocking(move || member.notes.take(&index, live, &dead, since.into_std())).await?;
         }
+        Ok(())
     }
 }
 
@@ -109,9 +129,9 @@ impl Mounts for KernelMounts {
     type Anchor = Anchor;
 
     async fn prepare(&self, secrets: BTreeMap<String, String>) -> Result<ControlSocket> {
-        let user = self.spec.user;
+        let spec = self.spec.clone();
         self.in_folder(move |folder| {
-            folder.prepare_pod_dir(user, &secrets)?;
+            folder.prepare_pod_dir(&spec, &secrets)?;
             ControlSocket::open(&folder.pod_dir())
         })
         .await
@@ -124,7 +144,9 @@ impl Mounts for KernelMounts {
             }
             let (connections, secrets) = (Anchor::find(folder)?, folder.secrets()?);
             let control = ControlSocket::open(&folder.pod_dir())?;
-            Ok(Some(Survey { control, connections, secrets, relay: relay_process::find(folder)? }))
+            let (relay, is_flushing) =
+                (relay_process::find(folder)?, folder.flush_mark().try_exists()?);
+            Ok(Some(Survey { control, connections, secrets, relay, is_flushing }))
         })
         .await
     }
@@ -192,12 +214,47 @@ impl Mounts for KernelMounts {
     }
 
     async fn flush(&self, anchor: Arc<Anchor>) -> Result<()> {
-        blocking(move || anchor.flush()).await
+        call::flush(anchor.as_fd().try_clone_to_owned()?, self.settings).await
+    }
+
+    async fn watch(&self, on_stall: impl Fn(Option<Instant>) + Send + Sync) -> Infallible {
+        let watchdog =
+            self.own.connections.borrow().live().filter(|it| it.server == Server::Utility).map(
+                |live| {
+                    let (anchor, device) = (Arc::clone(&live.anchor), live.device.clone());
+                    Watchdog { anchor, device, settings: self.settings }
+                },
+            );
+        match watchdog {
+            Some(watchdog) => watchdog.run(on_stall).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn breaker(&self, anchors: Vec<Arc<Anchor>>) -> Breaker {
+        let open = move || anchors.iter().map(|anchor| Control::open(anchor.device)).collect();
+        let controls: Result<Vec<Control>> = blocking(open).await;
+        Box::new(move || {
+            let abort = |controls: Vec<Control>| controls.iter().try_for_each(Control::abort);
+            tokio::task::spawn_blocking(move || {
+                controls.and_then(abort).or_debug("abort a connection")
+            });
+        })
+    }
+
+    async fn set_flushing(&self, is_flushing: bool) -> Result<()> {
+        self.in_folder(move |folder| match is_flushing {
+            true => Ok(std::fs::write(folder.flush_mark(), "")?),
+            false => remove::tree(&folder.flush_mark()),
+        })
+        .await
     }
 
     async fn bind(&self, anchor: Arc<Anchor>, publication: &Publication) -> Result<()> {
         let publication = publication.clone();
-        blocking(move || anchor.bind(&publication)).await
+        blocking(move || anchor.bind(&publication)).await?;
+        *self.own.last_bind.lock() = Instant::now();
+        Ok(())
     }
 
     async fn is_bound(&self, target: &Path) -> Result<bool> {
@@ -212,24 +269,32 @@ impl Mounts for KernelMounts {
 
     async fn remount(&self) -> Result<Remounted> {
         let remounted = self.sweep().await?;
-        // What lies in a sibling's dead mount is rebuilt with that one, perhaps much later.
-        remember_nested_in(self.siblings.of(&self.own)).await;
-        self.own.nested.clear();
+        // Calls to what is left are about to fail, and what lies in a sibling's dead mount is
+        // rebuilt with that one, perhaps much later. Notes of the old mounts are outdated.
+        let mut members = self.siblings.of(&self.own);
+        members.retain(|it| it.is_unhealed() || !it.notes.is_empty());
+        if !remounted.left.is_empty() || !self.own.notes.is_empty() {
+            members.push(Arc::clone(&self.own));
+        }
+        if !remounted.must_wait {
+            self.note_nested(members).await.or_warn("note the mounts within a volume");
+        }
         Ok(remounted)
     }
 
-    async fn holders(&self, anchors: Vec<Arc<Anchor>>) -> Result<Vec<String>> {
-        blocking(move || Ok(holders::of(anchors.iter().map(|anchor| anchor.device)))).await
+    async fn holders(&self, anchors: Vec<Arc<Anchor>>, users: Vec<Process>) -> Result<Vec<String>> {
+        blocking(move || Ok(holders::of(anchors.iter().map(|anchor| anchor.device), users))).await
     }
 
-    async fn remember_nested(&self) {
+    async fn remember_nested(&self) -> Result<()> {
         let mut members = self.siblings.of(&self.own);
+        members.retain(|sibling| sibling.is_unhealed());
         members.push(Arc::clone(&self.own));
-        remember_nested_in(members).await;
+        self.note_nested(members).await
     }
 
     fn has_unhealed_sibling(&self) -> bool {
-        self.siblings.of(&self.own).iter().any(|sibling| !sibling.unhealed_devices().is_empty())
+        self.siblings.of(&self.own).iter().any(|sibling| sibling.is_unhealed())
     }
 
     async fn drain(&self, id: ConnectionId, device: Arc<OwnedFd>, release: impl Work<()>) {

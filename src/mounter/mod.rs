@@ -33,11 +33,15 @@
 //!                     Stopping <-- from any state, when the last publication is withdrawn
 //! ```
 //!
+//! While it is Serving, a `watchdog` notices calls that get no answer. If they keep a killed consumer
+//! from ending, then or in an outage, the volume is severed, and only waits to be withdrawn.
+//!
 //! Beside that, the task keeps what the supervisor (`utility`) and the `relay` are doing, and a
 //! table of the volume's `connections`, each with a state of its own. It reaches the kernel only through the
 //! trait in `mounts`, so its tests need no root.
 
 mod anchor;
+pub mod call;
 mod connections;
 pub mod control;
 mod drain;
@@ -57,6 +61,7 @@ mod task;
 mod tests;
 mod utility;
 mod volume;
+mod watchdog;
 
 use std::sync::Arc;
 
@@ -67,9 +72,10 @@ pub use folder::{FUSERMOUNT, Folder, OUT, POD_DIR, SUPERVISOR, remove_target};
 pub use launcher::{Launcher, Progress};
 pub use settings::Settings;
 pub use volume::{
-    Error, Health, Origin, Publication, Restrictions, Volume, VolumeConfig, VolumeSpec,
+    Error, Health, Kill, Origin, Publication, Restrictions, Volume, VolumeConfig, VolumeSpec,
 };
 
+use heal::NamespaceIndex;
 use kernel::KernelMounts;
 use siblings::Siblings;
 
@@ -77,11 +83,12 @@ use siblings::Siblings;
 pub struct Core {
     pub settings: Settings,
     siblings: Arc<Siblings>,
+    index: Arc<NamespaceIndex>,
 }
 
 impl Core {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, siblings: Arc::default() }
+        Self { settings, siblings: Arc::default(), index: Arc::default() }
     }
 
     /// Starts the task of a volume whose files are in `folder`. The task ends with the volume's
@@ -92,7 +99,7 @@ impl Core {
         let span = tracing::error_span!(parent: None, "volume", volume = folder.id(), mounter = spec.mounter);
         span.in_scope(|| {
             task::spawn(config, self.settings, |connections| {
-                KernelMounts::new(folder, spec, self.settings, connections, &self.siblings)
+                KernelMounts::new(folder, spec, connections, self)
             })
         })
     }

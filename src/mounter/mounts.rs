@@ -1,20 +1,26 @@
 //! What a volume's task asks of the kernel. `kernel` does it for real, and the tests pretend.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::time::Instant;
 
 use super::Publication;
 use super::connections::{Connection, ConnectionId};
 use super::control::{ControlSocket, Peer};
 use super::relay::Link;
+use crate::linux::process::Process;
 
 /// How long after a healing a container that was starting may still turn up with a dead mount.
 pub const STRAGGLER_TIME: Duration = Duration::from_secs(3);
+
+/// See [`Mounts::breaker`].
+pub type Breaker = Box<dyn FnOnce() + Send>;
 
 /// A future that a task can await.
 pub trait Work<T>: Future<Output = T> + Send {}
@@ -69,6 +75,17 @@ pub trait Mounts: Send + Sync + 'static {
     /// Gives the utility all that the kernel has for it. May hang.
     fn flush(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;
 
+    /// Tells `on_stall` since when the calls of the live connection have had no answer, and gives
+    /// it `None` once they have. May hang, and never returns.
+    fn watch(&self, on_stall: impl Fn(Option<Instant>) + Send + Sync) -> impl Work<Infallible>;
+
+    /// Returns what aborts these connections, which frees all who wait for them. It works after
+    /// their unmount too.
+    fn breaker(&self, anchors: Vec<Arc<Self::Anchor>>) -> impl Work<Breaker>;
+
+    /// Notes, beyond the end of this process, whether the result of a flush is still to be reported.
+    fn set_flushing(&self, is_flushing: bool) -> impl Work<Result<()>>;
+
     fn bind(&self, anchor: Arc<Self::Anchor>, publication: &Publication) -> impl Work<Result<()>>;
 
     fn is_bound(&self, target: &Path) -> impl Work<Result<bool>>;
@@ -79,11 +96,15 @@ pub trait Mounts: Send + Sync + 'static {
     /// Puts the exposed connection in the place of each dead one, everywhere. May hang.
     fn remount(&self) -> impl Work<Result<Remounted>>;
 
-    /// Names the containers that have files of these connections open.
-    fn holders(&self, anchors: Vec<Arc<Self::Anchor>>) -> impl Work<Result<Vec<String>>>;
+    /// Names the containers of those `users` who have files of these connections open.
+    fn holders(
+        &self,
+        anchors: Vec<Arc<Self::Anchor>>,
+        users: Vec<Process>,
+    ) -> impl Work<Result<Vec<String>>>;
 
-    /// Notes the mounts within dead ones, before a failed call makes the kernel drop them.
-    fn remember_nested(&self) -> impl Work<()>;
+    /// Notes the mounts within the volume, before a failed call makes the kernel drop them.
+    fn remember_nested(&self) -> impl Work<Result<()>>;
 
     /// Tells whether another volume of a consumer waits for a healing, which may need this one's
     /// dead connections.
@@ -117,6 +138,8 @@ pub struct Survey<A> {
     pub connections: Vec<Connection<A>>,
     pub secrets: Vec<String>,
     pub relay: Option<Peer>,
+    /// See [`Mounts::set_flushing`].
+    pub is_flushing: bool,
 }
 
 /// The result of a healing.
@@ -124,6 +147,12 @@ pub struct Survey<A> {
 pub struct Remounted {
     /// The dead connections of which a mount may still be in use.
     pub left: Vec<ConnectionId>,
-    /// For the user: each mount that could not be replaced, and why.
-    pub complaints: Vec<String>,
+    /// For the user: each mount that could not be replaced or checked, and why.
+    pub failures: Vec<String>,
+    /// Whether it has failed for a shortage, which calls should wait out.
+    pub must_wait: bool,
+    /// For the user: each nested mount that is gone for good.
+    pub lost: Vec<String>,
+    /// The processes of the containers that had dead mounts.
+    pub users: Vec<Process>,
 }

@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::anchor::Anchor;
 use super::connections::Connections;
-use super::heal::{Snapshot, Successor};
+use super::heal::{NestedNotes, Successor};
 use crate::linux::DeviceId;
 
 /// Every volume of a host.
@@ -19,15 +20,24 @@ pub struct Siblings(Mutex<Vec<Weak<Member>>>);
 pub struct Member {
     pub consumers: Mutex<Vec<String>>,
     pub connections: watch::Receiver<Connections<Anchor>>,
-    /// What was mounted within its dead connections.
-    pub nested: Arc<Snapshot>,
+    pub notes: NestedNotes,
+    /// A namespace that lacked the volume at some time after this will not get it.
+    pub last_bind: Mutex<Instant>,
 }
 
 impl Siblings {
     /// Adds a volume, which stays for as long as what is returned.
-    pub fn join(&self, connections: watch::Receiver<Connections<Anchor>>) -> Arc<Member> {
-        let member =
-            Arc::new(Member { consumers: Mutex::default(), connections, nested: Arc::default() });
+    pub fn join(
+        &self,
+        connections: watch::Receiver<Connections<Anchor>>,
+        notes: NestedNotes,
+    ) -> Arc<Member> {
+        let member = Arc::new(Member {
+            consumers: Mutex::default(),
+            connections,
+            notes,
+            last_bind: Mutex::new(Instant::now()),
+        });
         let mut all = self.0.lock();
         all.retain(|each| each.strong_count() > 0);
         all.push(Arc::downgrade(&member));
@@ -45,9 +55,14 @@ impl Siblings {
 }
 
 impl Member {
-    /// Returns the file systems of the dead connections that no healing has passed yet.
-    pub fn unhealed_devices(&self) -> Vec<DeviceId> {
-        self.connections.borrow().unhealed().map(|it| it.anchor.device).collect()
+    /// Tells whether it has a dead connection that no healing has passed yet.
+    pub fn is_unhealed(&self) -> bool {
+        self.connections.borrow().unhealed().next().is_some()
+    }
+
+    /// Tells whether it has a dead connection whose calls are not held back.
+    pub fn lets_calls_fail(&self) -> bool {
+        self.connections.borrow().dead().any(|it| it.device.is_none())
     }
 
     /// Returns what takes the place of a file system, if that is a dead one of this volume.

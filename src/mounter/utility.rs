@@ -61,6 +61,11 @@ pub enum End {
 }
 
 impl End {
+    /// Makes one from a wait status.
+    pub fn of(status: i32, output: String) -> Self {
+        Self::Exited { status: ExitStatus::from_raw(status), output }
+    }
+
     pub fn is_success(&self) -> bool {
         matches!(self, Self::Exited { status, .. } if status.success())
     }
@@ -101,7 +106,7 @@ impl Utility {
                 Some((Message::Hold(id), Some(device))) => News::Device(ConnectionId(id), device),
                 Some((Message::Ended(status, output), _)) => {
                     *self = Self::Idle { supervisor };
-                    News::Ended(End::Exited { status: ExitStatus::from_raw(status), output })
+                    News::Ended(End::of(status, output))
                 }
                 Some(_) => continue,
                 None => {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
@@ -18,6 +20,17 @@ pub struct VolumeConfig {
     pub publications: Vec<Publication>,
     pub launcher: Arc<dyn Launcher>,
     pub observer: Observer,
+    /// Waits until all consumers have been deleted, and their time to stop is over. It is asked
+    /// only while calls are held up.
+    pub killed: Box<dyn Fn() -> BoxFuture<'static, Kill> + Send + Sync>,
+}
+
+/// How a volume's consumers were killed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kill {
+    AfterGrace,
+    /// Their owner has asked that nothing be waited for.
+    Forced,
 }
 
 /// What stays the same for a volume's whole life.
@@ -28,6 +41,8 @@ pub struct VolumeSpec {
     pub mode: Mode,
     pub healing: Healing,
     pub writes_stored_by: Option<WritesStoredBy>,
+    /// How long a utility may leave calls unanswered before it is replaced.
+    pub restart_after: Option<Duration>,
     /// The utility's user, who owns the secrets' files.
     pub user: u32,
     /// Those that hold for all its publications. They are set on the anchor, where `read_only`
@@ -63,6 +78,8 @@ pub struct Restrictions {
 pub enum Health {
     Starting(String),
     Serving,
+    /// It has a utility, but that does not answer, or some consumer still has a dead mount.
+    Impaired(String),
     Healing(String),
     Stopping(String),
     /// Nothing is left. Has the reason, if the first mount failed.
@@ -88,6 +105,7 @@ pub(super) type Reply = oneshot::Sender<Result<(), Error>>;
 pub(super) enum Request {
     Publish { publication: Publication, deadline: Instant, reply: Reply },
     Unpublish { target: PathBuf, reply: Reply },
+    NoteNested { reply: Reply },
 }
 
 /// The handle of a volume. Each request is safe to repeat.
@@ -124,6 +142,12 @@ impl Volume {
         })
     }
 
+    /// Notes what consumers have mounted within the volume. Call it after they have started, so
+    /// that a healing can restore what the kernel drops while this process is not running.
+    pub async fn note_nested(&self, deadline: Instant) {
+        self.ask(deadline, |reply| Request::NoteNested { reply }).await;
+    }
+
     /// Waits until nothing is left of the volume.
     pub async fn gone(&self) {
         self.requests.closed().await;
@@ -145,7 +169,10 @@ impl Health {
     /// Returns what the volume is waiting for, if anything.
     pub fn wait_reason(&self) -> Option<&str> {
         match self {
-            Self::Starting(reason) | Self::Healing(reason) | Self::Stopping(reason) => Some(reason),
+            Self::Starting(reason)
+            | Self::Impaired(reason)
+            | Self::Healing(reason)
+            | Self::Stopping(reason) => Some(reason),
             Self::Serving | Self::Gone(_) => None,
         }
     }

@@ -45,12 +45,12 @@ impl Containers {
     }
 
     /// Returns the name and attempt of each start that a pod has on disk.
-    pub fn starts_of(&self, uid: &str) -> Vec<(String, u32)> {
+    pub fn starts_of(&self, uid: &str) -> Result<Vec<(String, u32)>> {
         let parse = |path: PathBuf| {
             let (name, number) = path.file_name()?.to_str()?.split_once('.')?;
             Some((name.to_owned(), number.parse().ok()?))
         };
-        state::list(&self.pod_dir(uid)).unwrap_or_default().into_iter().filter_map(parse).collect()
+        Ok(state::list(&self.pod_dir(uid))?.into_iter().filter_map(parse).collect())
     }
 
     /// Removes all that a start has left but its status and logs. Blocks, and may be repeated.

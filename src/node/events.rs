@@ -8,9 +8,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Key;
+use crate::mounter::EventKind;
 use crate::report;
 
 const KEPT_FOR_EACH_OBJECT: usize = 32;
+const KEPT_OF_DELETED_OBJECTS: usize = 1000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
@@ -26,10 +28,18 @@ impl Event {
     pub fn severity(&self) -> &'static str {
         if self.warning { "Warning" } else { "Normal" }
     }
+
+    pub fn tells_of_lost_writes(&self) -> bool {
+        self.reason == EventKind::FlushCutShort.reason()
+    }
 }
 
 #[derive(Default)]
-pub struct Events(Mutex<HashMap<Key, VecDeque<Event>>>);
+pub struct Events {
+    by_object: Mutex<HashMap<Key, VecDeque<Event>>>,
+    /// Those that tell of lost writes. They come as their pod goes, so they have to outlast it.
+    of_deleted: Mutex<VecDeque<(Key, Event)>>,
+}
 
 impl Events {
     pub fn normal(&self, key: &Key, reason: &str, message: impl Display) {
@@ -45,7 +55,7 @@ impl Events {
 
     /// Returns whether it is new.
     pub fn record(&self, key: &Key, warning: bool, reason: &str, message: String) -> bool {
-        let mut all = self.0.lock();
+        let mut all = self.by_object.lock();
         let events = all.entry(key.clone()).or_default();
         let same =
             events.iter().position(|event| event.reason == reason && event.message == message);
@@ -59,15 +69,22 @@ impl Events {
     }
 
     pub fn of(&self, key: &Key) -> Vec<Event> {
-        self.0.lock().get(key).into_iter().flatten().cloned().collect()
+        self.by_object.lock().get(key).into_iter().flatten().cloned().collect()
     }
 
     pub fn all(&self) -> Vec<(Key, Event)> {
-        let all = self.0.lock();
-        all.iter().flat_map(|(key, its)| its.iter().map(|it| (key.clone(), it.clone()))).collect()
+        let all = self.by_object.lock();
+        let all = all.iter().flat_map(|(key, its)| its.iter().map(|it| (key.clone(), it.clone())));
+        all.chain(self.of_deleted.lock().iter().cloned()).collect()
     }
 
     pub fn forget(&self, key: &Key) {
-        self.0.lock().remove(key);
+        let events = self.by_object.lock().remove(key).unwrap_or_default();
+        let mut kept = self.of_deleted.lock();
+        kept.extend(
+            events.into_iter().filter(Event::tells_of_lost_writes).map(|it| (key.clone(), it)),
+        );
+        let excess = kept.len().saturating_sub(KEPT_OF_DELETED_OBJECTS);
+        kept.drain(..excess);
     }
 }

@@ -136,7 +136,13 @@ impl Folder {
     /// Returns the id of the present set of mounts, if [`Self::mount`] has finished since the last
     /// reboot.
     pub fn boot(&self) -> Result<Option<String>> {
-        let id = fs::read_to_string(self.boot_file()).ok().filter(|id| !id.is_empty());
+        let file = self.boot_file();
+        let id = match fs::read(&file) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+            id => String::from_utf8(id.with_context(|| format!("cannot read {}", file.display()))?)
+                .ok(),
+        };
+        let id = id.filter(|id| !id.is_empty());
         // Pods come after it has finished, so their mounts must not be lost with this file.
         if id.is_none() && !state::list(&self.memory().join("pods"))?.is_empty() {
             return self.write_new_boot().map(Some);

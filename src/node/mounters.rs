@@ -22,13 +22,15 @@ use super::forecast::Forecast;
 use super::local_node::{LocalNode, Nodes};
 use super::object::is_mounter_pod;
 use super::waits::Step;
-use crate::driver::{self, Backend, Event, KubeletPaths, MounterService, NAMESPACE, PodObserver};
+use crate::driver::{
+    self, Backend, Consumer, Event, KubeletPaths, MounterService, NAMESPACE, PodObserver,
+};
 use crate::executor::Executor;
 use crate::linux::socket;
 use crate::log::OrLog;
 use crate::manifest::mounter::{DRIVER, Mounter};
 use crate::manifest::{self, Key, Kind, Resource};
-use crate::mounter::EventKind;
+use crate::mounter::{EventKind, Kill};
 use crate::volume::{KUBELET_DIR, spec_of};
 use crate::{report, state};
 
@@ -173,13 +175,24 @@ impl Backend for LocalBackend {
         self.change(move |api| api.delete(&key, None))
     }
 
+    fn killed<'a>(&'a self, consumer: &'a Consumer) -> BoxFuture<'a, Kill> {
+        async move {
+            match self.forecast.workers.get(&consumer.uid) {
+                Some(worker) => worker.killed().await,
+                // Its record cannot be read, and it runs on.
+                None => std::future::pending().await,
+            }
+        }
+        .boxed()
+    }
+
     fn record(&self, Event { kind, consumer, message, .. }: Event<'_>) {
-        use EventKind::{Healed, MountFailed, Mounted, Refused, Unmounted};
+        use EventKind::{Healed, MountFailed, Mounted, Refused, Responsive, Unmounted};
         let key = Key::new(Kind::Pod, &consumer.namespace, &consumer.name);
         match kind {
             // The pod has the answer to its request.
             Mounted(_) | Unmounted | Refused | MountFailed => tracing::debug!("{key}: {message}"),
-            Healed(_) => {
+            Healed(_) | Responsive => {
                 report::notice(format_args!("{key}: {message}"));
                 self.api.events.normal(&key, kind.reason(), message);
             }
@@ -196,7 +209,8 @@ fn observe(forecast: &Forecast, name: &str) -> Option<Arc<Pod>> {
     let mut waits = forecast.waits.of(&key).into_iter();
     let lost = waits.find(|(step, wait)| {
         wait.failed
-            && !matches!(step, Step::Image(_) | Step::Undo)
+            && !matches!(step, Step::Image(_))
+            && !step.is_teardown()
             && !forecast.can_progress(&key, wait)
     });
     if let Some((step, wait)) = lost {

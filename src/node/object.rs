@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
@@ -42,4 +42,9 @@ pub fn is_mounter_pod(pod: &Pod) -> bool {
 /// Returns what is left of a period that began at `start`.
 pub fn remaining(start: &Time, period: Duration) -> Duration {
     period.saturating_sub(Timestamp::now().duration_since(start.0).try_into().unwrap_or_default())
+}
+
+/// Tells whether a CSI driver has a say in a volume's release.
+pub fn has_driver(volume: &PersistentVolume) -> bool {
+    volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some())
 }

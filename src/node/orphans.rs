@@ -47,7 +47,7 @@ impl Orphans<'_> {
             }
             let node = self.nodes.iter().find(|node| kubelet_pod_dir(node, &uid).exists());
             let folders = node.map_or(Ok(Vec::new()), |node| volume_folders(node, &uid))?;
-            let placeholder = self.placeholder(&uid, node, &folders);
+            let placeholder = self.placeholder(&uid, node, &folders)?;
             self.reserve_claims(&placeholder, &folders);
             if !may_be_set_aside {
                 // The user has given its record up. Its drivers may be here, and get their calls.
@@ -59,11 +59,11 @@ impl Orphans<'_> {
 
     /// Returns a deleted pod with what the disk shows of an orphan: its containers, and the volumes
     /// that others serve. That is enough to stop it and to tear it down.
-    fn placeholder(&self, uid: &str, node: Option<&LocalNode>, folders: &[PathBuf]) -> Pod {
+    fn placeholder(&self, uid: &str, node: Option<&LocalNode>, folders: &[PathBuf]) -> Result<Pod> {
         let node = node.or(self.nodes.iter().next());
         let volumes = folders.iter().filter_map(|folder| served_volume(folder));
         let names: BTreeSet<_> =
-            self.containers.starts_of(uid).into_iter().map(|(name, _)| name).collect();
+            self.containers.starts_of(uid)?.into_iter().map(|(name, _)| name).collect();
         let containers = names.into_iter().map(|name| Container { name, ..Default::default() });
         let mut spec = PodSpec {
             node_name: node.map(|node| node.name().to_owned()),
@@ -79,7 +79,7 @@ impl Orphans<'_> {
             deletion_timestamp: Some(store::now()),
             ..Default::default()
         };
-        Pod { metadata, spec: Some(spec), status: None }
+        Ok(Pod { metadata, spec: Some(spec), status: None })
     }
 
     /// Keeps the claims that an orphan has mounted from being released, or given to another pod.
@@ -101,7 +101,7 @@ impl Orphans<'_> {
 
     /// Removes what is left of a run's pod whose object went with its mounts, as in a reboot.
     async fn remove(&self, uid: &str, is_node_empty: bool) -> Result<()> {
-        for (name, attempt) in self.containers.starts_of(uid) {
+        for (name, attempt) in self.containers.starts_of(uid)? {
             self.containers.clean_up(&self.containers.get(uid, &name, attempt))?;
         }
         let dir = self.containers.pod_dir(uid);

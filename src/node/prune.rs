@@ -4,13 +4,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 
 use super::abilities::is_driver_pod;
 use super::claims;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
+use super::object::has_driver;
 use super::orphans;
 use super::role::Role;
 use super::settings::Options;
@@ -34,7 +36,11 @@ pub enum Target {
 /// Removes `target` and unused layers. Returns a line for each thing that was removed.
 pub async fn prune(root: &Root, target: Target) -> Result<Vec<String>> {
     let mut removed = match target {
-        Target::KilledRuns => finish_killed_runs(root).await?,
+        Target::KilledRuns => {
+            let (finished, failures) = finish_killed_runs(root, NodeLifetime::all(root)?).await;
+            ensure!(failures == 0, "not every killed run could be torn down");
+            finished
+        }
         Target::Name(name) => {
             remove(root, NodeLifetime::Named(name.clone()), &format!("the run named {name}"))
                 .await?
@@ -51,29 +57,41 @@ pub async fn prune(root: &Root, target: Target) -> Result<Vec<String>> {
     Ok(removed)
 }
 
-/// Finishes the teardown of killed runs. One that fails is reported, and holds up nothing else.
-pub(super) async fn finish_killed_runs(root: &Root) -> Result<Vec<String>> {
-    let mut finished = Vec::new();
-    for lifetime in NodeLifetime::all(root)? {
-        let dir = lifetime.dir(root);
-        let is_at_rest = || {
-            !dir.join("live/memory/boot").exists()
-                && state::list(&dir.join("pods")).is_ok_and(|pods| pods.is_empty())
-        };
-        let keep_claims = match lifetime {
-            NodeLifetime::ThrowAway(_) => false,
-            NodeLifetime::Named(_) if !is_at_rest() => true,
-            _ => continue,
-        };
-        let Some(folder) = Folder::lock(root, &lifetime)? else { continue };
-        match finish(root, folder, keep_claims).await {
-            Ok(()) => finished.push(format!("finished the teardown of {}", dir.display())),
+/// Finishes the teardown of the killed runs among `nodes`. One that fails is reported, and holds up
+/// no other. Returns a line for each that is finished, and the number of failures.
+pub(super) async fn finish_killed_runs(
+    root: &Root,
+    nodes: Vec<NodeLifetime>,
+) -> (Vec<String>, usize) {
+    let (mut finished, mut failures) = (Vec::new(), 0);
+    let results = join_all(nodes.iter().map(|node| finish_if_killed(root, node))).await;
+    for (dir, result) in nodes.iter().map(|node| node.dir(root)).zip(results) {
+        match result {
+            Ok(false) => {}
+            Ok(true) => finished.push(format!("finished the teardown of {}", dir.display())),
             Err(error) => {
-                report::warning(error.context(format!("the killed run in {}", dir.display())))
+                report::warning(error.context(format!("the killed run in {}", dir.display())));
+                failures += 1;
             }
         }
     }
-    Ok(finished)
+    (finished, failures)
+}
+
+/// Returns whether the node was that of a killed run.
+async fn finish_if_killed(root: &Root, lifetime: &NodeLifetime) -> Result<bool> {
+    let dir = lifetime.dir(root);
+    let is_at_rest = || {
+        let is_mounted = dir.join("live/memory/boot").try_exists()?;
+        anyhow::Ok(!is_mounted && state::list(&dir.join("pods"))?.is_empty())
+    };
+    let keep_claims = match lifetime {
+        NodeLifetime::ThrowAway(_) => false,
+        NodeLifetime::Named(_) if !is_at_rest()? => true,
+        _ => return Ok(false),
+    };
+    let Some(folder) = Folder::lock(root, lifetime)? else { return Ok(false) };
+    finish(root, folder, keep_claims).await.map(|()| true)
 }
 
 async fn remove(root: &Root, lifetime: NodeLifetime, what: &str) -> Result<Vec<String>> {
@@ -101,10 +119,11 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
         drivers.into_iter().try_for_each(|object| api.apply(object).map(drop))?;
     }
     let placeholders = engine.orphans().collect().await?;
-    let (consumers, others) = placeholders.into_iter().partition(orphans::is_consumer);
+    let (consumers, others): (Vec<_>, _) = placeholders.into_iter().partition(orphans::is_consumer);
+    consumers.into_iter().try_for_each(|pod| api.store.create(pod))?;
     // A driver outside any pod may be gone by now; what needs it is reported in its turn.
-    let started = engine.start_with(consumers).await;
-    let wound_up = wind_up(&engine, keep_claims, others).await;
+    let started = engine.start_without_orphans().await;
+    let wound_up = wind_up(&engine, keep_claims, others).await?;
     if !keep_claims && !unreadable.is_empty() {
         name_data_that_stays(&api.store);
     }
@@ -115,12 +134,13 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
     if keep_claims { engine.folder().unlock() } else { engine.folder().remove_all_but(&unreadable) }
 }
 
-/// Deletes the pods, and only then the orphans in `last`, which may serve their volumes.
-async fn wind_up(engine: &Engine, keep_claims: bool, last: Vec<Pod>) -> Result<()> {
+/// Deletes the pods, and only then the orphans in `last`, which may serve their volumes. The outer
+/// error is for a node that is still in use.
+async fn wind_up(engine: &Engine, keep_claims: bool, last: Vec<Pod>) -> Result<Result<()>> {
     let terms = Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE };
-    let first = engine.shutdown().wind_up(terms).await;
+    let first = engine.ensure_empty(engine.shutdown().wind_up(terms).await)?;
     last.into_iter().try_for_each(|pod| engine.api().store.create(pod))?;
-    first.and(engine.shutdown().wind_up(terms).await)
+    Ok(first.and(engine.ensure_empty(engine.shutdown().wind_up(terms).await)?))
 }
 
 /// Says where the data of the volumes is that are still bound, as their records are about to go.
@@ -142,10 +162,8 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
     };
     let is_setting =
         |object: &Object| matches!(object.kind(), Kind::ConfigMap | Kind::Secret | Kind::CSIDriver);
-    let has_csi =
-        |volume: &PersistentVolume| volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some());
     if !objects.iter().any(is_driver)
-        || !engine.api().store.list().iter().any(|volume| has_csi(volume))
+        || !engine.api().store.list().iter().any(|volume| has_driver(volume))
     {
         return Ok(());
     }

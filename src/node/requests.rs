@@ -13,11 +13,12 @@ use super::api::{ContainerAccess, ContainerRequest, Details, Request};
 use super::api_server::ApiServer;
 use super::extra_mounts::ExtraMounts;
 use super::local_node::{LocalNode, Nodes};
-use super::object::owner_of;
+use super::object::{is_mounter_pod, owner_of};
 use super::pod::Workers;
 use super::reservations::{Reservations, Reserved};
 use super::teardown_order::TeardownOrder;
 use super::waits::{Step, Waits};
+use crate::driver;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::volume::{containers, spec_of};
@@ -142,7 +143,19 @@ impl RequestHandler {
                 );
             }
         }
-        objects.iter().try_for_each(|object| self.api.delete(&object.key(), grace))
+        // Its driver deletes a mounter pod, once the consumer's last write is stored.
+        let goes_with_consumer = |object: &Object| {
+            let Some(pod) = Pod::from_object(object).filter(|pod| is_mounter_pod(pod)) else {
+                return false;
+            };
+            let (_, consumer) = driver::purpose(pod);
+            self.api
+                .store
+                .get::<Pod>(&consumer.namespace, &consumer.name)
+                .is_some_and(|it| goes(&it))
+        };
+        let mut own = objects.iter().filter(|object| !goes_with_consumer(object));
+        own.try_for_each(|object| self.api.delete(&object.key(), grace))
     }
 
     fn access(&self, request: ContainerRequest) -> Result<ContainerAccess> {

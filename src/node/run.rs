@@ -1,12 +1,14 @@
 //! `mountlet run`: a node that lasts as long as its Pods and Jobs.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use futures_util::FutureExt;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::api_server::NO_GRACE;
@@ -35,6 +37,10 @@ pub const OWN_FAILURE: u8 = 125;
 /// A wait that is shorter is part of any start, and not worth a word.
 const WORTH_A_NOTICE: Duration = Duration::from_secs(3);
 
+/// How long a run waits for the teardown of killed ones, which may hold its ports. After that it
+/// starts, and they go on beside it.
+const TIDYING: Duration = Duration::from_secs(5);
+
 pub struct Run {
     pub objects: Vec<Object>,
     pub options: Options,
@@ -46,7 +52,22 @@ pub struct Run {
 
 /// Runs the objects, and returns the exit code. An error is mountlet's own failure.
 pub async fn run(root: &Root, run: Run) -> Result<u8> {
-    prune::finish_killed_runs(root).await?;
+    let own = run.name.clone().map(NodeLifetime::Named);
+    let (own, others) =
+        NodeLifetime::all(root)?.into_iter().partition(|it| Some(it) == own.as_ref());
+    prune::finish_killed_runs(root, own).await;
+    let mut tidying = pin!(prune::finish_killed_runs(root, others).fuse());
+    if timeout(TIDYING, &mut tidying).await.is_err() {
+        report::notice("a killed run is slow to tear down; `mountlet prune` waits for it");
+    }
+    let mut work = pin!(run_node(root, run));
+    tokio::select! {
+        code = &mut work => code,
+        _ = tidying => work.await,
+    }
+}
+
+async fn run_node(root: &Root, run: Run) -> Result<u8> {
     let mut interrupts = Interrupts::new()?;
     let lifetime = run.name.clone().map_or_else(NodeLifetime::throw_away, NodeLifetime::Named);
     let folder = loop {
@@ -86,7 +107,12 @@ pub async fn run(root: &Root, run: Run) -> Result<u8> {
     if run.name.is_some() {
         prune::remember_drivers(&engine, &run.objects)?;
     }
+    let wound_up = engine.ensure_empty(wound_up)?;
     engine.dismantle().and(wound_up)?;
+    let mut events = engine.api().events.all().into_iter();
+    if let Some((key, _)) = events.find(|(_, event)| event.tells_of_lost_writes()) {
+        bail!("{key} may have lost writes, as a volume could not be flushed");
+    }
     Ok(outcome.unwrap_or(OWN_FAILURE))
 }
 
@@ -212,7 +238,7 @@ fn review_waits(
     has_foreground: bool,
 ) -> Result<Option<Instant>> {
     let mut waits = forecast.waits.all();
-    waits.retain(|(key, step, _)| key.kind == Kind::Pod && *step != Step::Undo);
+    waits.retain(|(key, step, _)| key.kind == Kind::Pod && !step.is_teardown());
     let mut due = Vec::new();
     for (key, _, wait) in waits.iter().filter(|(_, step, _)| !matches!(step, Step::Restart(_))) {
         match wait.since + WORTH_A_NOTICE {
@@ -233,7 +259,7 @@ fn review_waits(
     for Stall { key, wait, .. } in others {
         stalls.mention(&key, &wait.message, report::warning);
     }
-    let Some(Stall { key, wait, timed_out }) = needed.into_iter().next() else {
+    let Some(Stall { key, wait, timed_out, .. }) = needed.into_iter().next() else {
         return Ok(due.into_iter().chain(next).min());
     };
     let may_be_a_drivers_fault = timed_out || wait.awaited.is_some_and(|it| it != Awaited::Object);

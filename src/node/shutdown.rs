@@ -3,10 +3,11 @@
 //! Consumers stop and are unpublished, then their claims are released, and only then do the pods
 //! that provided their volumes stop.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use tokio::time::Instant;
 
@@ -18,7 +19,7 @@ use super::reservations::Reservations;
 use super::stalls::{Stall, StallDetector};
 use super::teardown_order::{StopOrder, TeardownOrder};
 use super::waits::{Step, Waits};
-use crate::manifest::{Kind, Resource};
+use crate::manifest::{Key, Kind, Resource};
 use crate::report;
 use crate::volume::spec_of;
 
@@ -29,7 +30,7 @@ pub struct Terms {
     pub keep_claims: bool,
     /// A limit on the pods' grace periods, in seconds.
     pub grace: Option<i64>,
-    /// How long a driver gets to undo a volume.
+    /// How long a step that fails is tried again. With a `grace`, also how long a driver may be slow.
     pub patience: Duration,
 }
 
@@ -51,22 +52,29 @@ impl Shutdown {
             .and(&self.waits.changed)
             .and(&self.reservations.changed)
             .paced(store);
-        let mut stalls = StallDetector::default();
+        let (mut stalls, mut stuck) = (StallDetector::default(), BTreeSet::new());
         loop {
-            let pods = store.list::<Pod>();
+            let all = store.list::<Pod>();
+            stuck.retain(|key| store.object(key).is_some());
+            let pods = Vec::from_iter(all.iter().filter(|pod| !stuck.contains(&pod.key())));
             let is_releasing = self.delete_claims(terms)?;
-            let places: Vec<_> = pods.iter().map(|pod| self.order.place_of(pod, &pods)).collect();
+            let places: Vec<_> = pods.iter().map(|pod| self.order.place_of(pod, &all)).collect();
             // A volume that is being undone may need any driver, but none needs a plain consumer.
-            let is_busy = is_releasing || pods.iter().any(|pod| is_deleting(&**pod));
+            let is_busy = is_releasing || pods.iter().any(|pod| is_deleting(&***pod));
             let next =
                 if is_busy { Some(StopOrder::Consumer) } else { places.iter().copied().min() };
+            // What serves the volumes of a pod that is stuck stays with it.
+            let next = next.filter(|&next| stuck.is_empty() || next < StopOrder::ProviderInUse);
             let Some(next) = next else { break };
             for (pod, _) in pods.iter().zip(places).filter(|(_, place)| *place <= next) {
                 let own = spec_of(pod).termination_grace_period_seconds;
                 self.api.delete(&pod.key(), terms.grace.filter(|&limit| Some(limit) < own))?;
             }
-            let due = self.give_up_on_stalls(&mut stalls, terms);
+            let due = self.give_up_on_stalls(&mut stalls, &mut stuck, terms);
             changes.next_before(due).await;
+        }
+        if let Some(key) = stuck.first() {
+            bail!("{key} cannot be stopped");
         }
         ensure!(
             !self.waits.has_abandoned_any(),
@@ -90,23 +98,40 @@ impl Shutdown {
         Ok(is_releasing)
     }
 
-    /// Abandons the teardowns that have stalled. Returns when to look again.
-    fn give_up_on_stalls(&self, stalls: &mut StallDetector, terms: Terms) -> Option<Instant> {
+    /// Abandons the teardowns that have stalled, and notes the pods that are `stuck` before theirs.
+    /// Returns when to look again.
+    fn give_up_on_stalls(
+        &self,
+        stalls: &mut StallDetector,
+        stuck: &mut BTreeSet<Key>,
+        terms: Terms,
+    ) -> Option<Instant> {
         let mut waits = self.waits.all();
-        waits.retain(|(key, step, _)| *step == Step::Undo && !self.waits.is_abandoned(key));
-        // A Mounter's flush has a limit of its own, and is cut short only in a hurry.
+        waits.retain(|(key, step, _)| {
+            step.is_teardown() && !self.waits.is_abandoned(key) && !stuck.contains(key)
+        });
+        // A call to a driver has a limit of its own, and so has a Mounter's flush.
         let is_consumer = mounter_consumers(&self.api.store);
-        waits.retain(|(key, _, wait)| {
+        let may_be_cut_short = |key: &Key| {
             let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
-            wait.failed || terms.grace == Some(NO_GRACE) || !pod.is_some_and(|it| is_consumer(&it))
+            let has_flush = pod.is_some_and(|it| is_consumer(&it));
+            terms.grace.is_some_and(|grace| grace == NO_GRACE || !has_flush)
+        };
+        waits.retain(|(key, step, wait)| {
+            wait.failed || *step == Step::Undo && may_be_cut_short(key)
         });
         for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.failed) {
             stalls.mention(key, &wait.message, report::warning);
         }
         let (stalled, due) = stalls.detect(&self.forecast, waits, terms.patience);
-        for Stall { key, wait, .. } in stalled {
+        for Stall { key, step, wait, .. } in stalled {
             report::error(format_args!("{key}: giving up: {}", wait.message));
-            self.waits.abandon([key]);
+            if step == Step::Stop {
+                stuck.insert(key);
+                self.waits.changed.send_replace(());
+            } else {
+                self.waits.abandon([key]);
+            }
         }
         due
     }

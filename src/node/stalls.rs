@@ -22,6 +22,7 @@ pub struct StallDetector {
 /// A wait that is not worth going on with.
 pub struct Stall {
     pub key: Key,
+    pub step: Step,
     pub wait: Wait,
     /// Whether it has lasted too long. Otherwise nothing here can end it.
     pub timed_out: bool,
@@ -50,13 +51,13 @@ impl StallDetector {
                 wait.since.checked_add(patience).filter(|_| !matches!(step, Step::Restart(_)));
             let timed_out = end.is_some_and(|end| end <= now);
             if !forecast.can_progress(&key, &wait) {
-                let id = (key.clone(), step);
+                let id = (key.clone(), step.clone());
                 let since = earlier.get(&id).copied().unwrap_or(now);
                 self.blocked_since.insert(id, since);
                 end = end.into_iter().chain([since + SETTLING_TIME]).min();
             }
             match end {
-                Some(end) if end <= now => stalled.push(Stall { key, wait, timed_out }),
+                Some(end) if end <= now => stalled.push(Stall { key, step, wait, timed_out }),
                 end => due.extend(end),
             }
         }

@@ -89,6 +89,17 @@ impl TeardownOrder {
         all.find(|it| stays(&it.pod) && it.is_served_by(provider.uid())).map(|it| it.pod.key())
     }
 
+    /// As [`Self::has_work_left`], for the pods that are being deleted.
+    pub fn serves_the_deleted(&self, provider: &Pod) -> bool {
+        self.may_provide(provider) && {
+            let pods = self.store.list::<Pod>();
+            self.has_work_left(
+                provider,
+                &Vec::from_iter(pods.iter().filter(|it| is_deleting(&***it))),
+            )
+        }
+    }
+
     /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or of a deleted claim.
     pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
         let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {

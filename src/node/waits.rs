@@ -21,11 +21,19 @@ pub enum Step {
     /// A container's wait between two starts.
     Restart(String),
     Bind,
-    /// A pod's teardown, or a claim's release.
+    /// The end of a pod's processes. Nothing of the pod is torn down before that.
+    Stop,
+    /// A pod's teardown, or a claim's release, as far as it needs a driver or another program.
     Undo,
+    /// The removal of a pod's or a claim's files, which takes as long as it takes.
+    Remove,
 }
 
 impl Step {
+    pub fn is_teardown(&self) -> bool {
+        matches!(self, Self::Stop | Self::Undo | Self::Remove)
+    }
+
     /// The container that it holds up, if it is not the whole pod.
     pub fn container(&self) -> Option<&str> {
         match self {
@@ -44,7 +52,8 @@ impl Step {
             Self::Container(_) => "CreateContainerConfigError",
             Self::Restart(_) => "CrashLoopBackOff",
             Self::Bind => "ProvisioningFailed",
-            Self::Undo => "FailedTeardown",
+            Self::Stop => "FailedKillPod",
+            Self::Undo | Self::Remove => "FailedTeardown",
         }
     }
 

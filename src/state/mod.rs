@@ -4,7 +4,7 @@ pub mod record;
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +13,7 @@ use serde::Serialize;
 /// The version of the state folder. It is raised whenever an older mountlet would misread the
 /// folder. See `docs/state.md`.
 const FORMAT: u32 = 1;
+const PAGE: u64 = 4096;
 
 /// A state folder whose format this build understands. Its path is absolute and has no symlinks.
 #[derive(Clone, Debug)]
@@ -97,7 +98,27 @@ pub fn is_draft(path: &Path) -> bool {
 
 /// Writes a list, or a file in another program's format. For the rest, see [`record::write`].
 pub fn write_json(path: &Path, value: &impl Serialize, keep: Keep) -> Result<()> {
-    write_atomically(path, &serde_json::to_vec(value)?, keep)
+    let content = serde_json::to_vec(value)?;
+    write_atomically(path, &content, keep).or_else(|error| {
+        let is_full = error.downcast_ref().is_some_and(|error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        });
+        if is_full { overwrite_json(path, content).map_err(|_| error) } else { Err(error) }
+    })
+}
+
+/// Replaces a small file within the block that it has, which works on a full disk. One write of one
+/// page is not torn by a kill.
+fn overwrite_json(path: &Path, mut content: Vec<u8>) -> io::Result<()> {
+    let mut file = fs::File::options().write(true).open(path)?;
+    let status = file.metadata()?;
+    let room = status.len().next_multiple_of(status.blksize());
+    content.resize(content.len().max(status.len() as usize), b' ');
+    if content.len() as u64 > room.min(PAGE) {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    file.write_all(&content)?;
+    file.sync_all()
 }
 
 /// The paths in a folder. One that does not exist is empty.

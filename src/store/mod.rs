@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,22 +15,20 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
-use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 pub use changes::Changes;
 
-use crate::log::OrLog;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::pending::Awaited;
 use crate::state::{self, Keep, record};
 use set_aside::SetAside;
 
-/// A file that holds room on the disk, so that the pod that has filled it can still be deleted.
-const RESERVE: &str = "reserve";
-const RESERVE_BYTES: u64 = 1 << 20;
+/// The mode of the file of an object that was deleted on a full disk. Setting it takes no room. It
+/// is one that nobody gives a file by accident: sticky, and for its owner to write but not to read.
+const DELETED_MODE: u32 = 0o1200;
 
 /// A node's objects. Any thread may read them. Only the node's own thread changes them, and it
 /// waits for the disk.
@@ -65,7 +63,13 @@ impl Store {
         files.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
         for file in files {
             match record::read::<Entry>(&file, set_aside::cure(&file)) {
-                Ok(entry) => entries.extend(entry.map(|entry| (entry.object.key(), entry))),
+                Ok(None) => {}
+                Ok(Some(mut entry)) => {
+                    if fs::metadata(&file)?.permissions().mode() & 0o7777 == DELETED_MODE {
+                        entry.object.metadata_mut().deletion_timestamp.get_or_insert_with(now);
+                    }
+                    entries.insert(entry.object.key(), entry);
+                }
                 Err(error) => set_aside.add(file, &error),
             }
         }
@@ -196,15 +200,10 @@ impl Store {
         let (file, keep) = self.file(&key);
         self.set_aside.make_way(&file)?;
         state::create_private_dir(file.parent().unwrap_or(Path::new("/")))?;
-        let save = || record::write(&file, &entry, keep);
-        let is_leaving = entry.object.metadata().deletion_timestamp.is_some();
-        save().or_else(|error| {
-            let freed = is_leaving && fs::remove_file(self.folders.disk.join(RESERVE)).is_ok();
-            if freed { save() } else { Err(error) }
+        record::write(&file, &entry, keep).or_else(|error| {
+            let is_leaving = entry.object.metadata().deletion_timestamp.is_some();
+            if is_leaving { mark_deleted(&file).map_err(|_| error) } else { Err(error) }
         })?;
-        if key.kind == Kind::Pod && keep == Keep::Reboot && !is_leaving {
-            self.reserve_room();
-        }
         self.publish(entry);
         Ok(())
     }
@@ -214,15 +213,6 @@ impl Store {
         let kind = key.kind;
         self.entries.lock().insert(key, entry);
         self.announce(kind);
-    }
-
-    /// Makes the [`RESERVE`]. Does nothing on a disk that is full already.
-    fn reserve_room(&self) {
-        let path = self.folders.disk.join(RESERVE);
-        if let Ok(file) = fs::File::options().append(true).create(true).mode(0o600).open(path) {
-            rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)
-                .or_debug("reserve room");
-        }
     }
 
     pub fn remove(&self, key: &Key) -> Result<()> {
@@ -254,6 +244,12 @@ impl Store {
     pub fn watch(&self, kinds: &[Kind]) -> Changes {
         kinds.iter().fold(Changes::none(), |all, kind| all.and(&self.changes[kind]))
     }
+}
+
+fn mark_deleted(path: &Path) -> std::io::Result<()> {
+    let file = fs::File::open(path)?;
+    file.set_permissions(fs::Permissions::from_mode(DELETED_MODE))?;
+    file.sync_all()
 }
 
 fn typed<T: Resource>(change: impl FnOnce(&mut T)) -> impl FnOnce(&mut Object) {

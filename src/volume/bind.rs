@@ -23,13 +23,7 @@ impl Planned {
     pub fn implicit(source: PathBuf, destination: impl AsRef<Path>, read_only: bool) -> Self {
         let read_only = if read_only { ReadOnly::Top } else { ReadOnly::No };
         let destination = path::clean(destination);
-        let bind = Bind {
-            source,
-            destination,
-            read_only,
-            propagation: Propagation::None,
-            restrictions: Vec::new(),
-        };
+        let bind = Bind { source, destination, read_only, propagation: Propagation::None };
         Self { bind, origin: None }
     }
 
@@ -87,13 +81,7 @@ impl Planned {
             }
         };
         let destination = path::clean(&mount.mount_path);
-        let bind = Bind {
-            source,
-            destination,
-            read_only: read_only(volume, mount)?,
-            propagation,
-            restrictions: volume.restrictions.clone(),
-        };
+        let bind = Bind { source, destination, read_only: read_only(volume, mount)?, propagation };
         Ok(Self { bind, origin: Some((node_path, volume.content)) })
     }
 

@@ -91,21 +91,17 @@ impl Ledger {
             .collect();
         for entry in entries.iter_mut().filter(|entry| entry.owner == owner) {
             entry.released = true;
-            // After a crash in the middle of a start, what the mount shows has to vouch for it.
-            let top = mount::id_at(&entry.target)
-                .filter(|&top| Some(top) != entry.before && !known.contains(&top));
-            entry.id = entry.id.or(top);
         }
         entries.retain(|entry| !entry.released || entry.world == here);
         while let Some(index) =
-            entries.iter().rposition(|entry| entry.released && entry.is_on_top())
+            entries.iter().rposition(|entry| entry.released && entry.is_on_top(&known))
         {
             mount::detach(&entries.remove(index).target)?;
         }
 
         let table = mountinfo::own()?;
         let is_mounted = |entry: &Entry| {
-            table.iter().any(|mount| Some(mount.id) == entry.id && mount.point == entry.target)
+            table.iter().any(|mount| mount.point == entry.target && entry.may_be(mount.id, &known))
         };
         let in_use: HashSet<PathBuf> = entries
             .iter()
@@ -113,8 +109,8 @@ impl Ledger {
             .map(|entry| entry.target.clone())
             .collect();
         entries.retain(|entry| !entry.released || is_mounted(entry));
-        for Entry { target, .. } in entries.extract_if(.., |entry| !in_use.contains(&entry.target))
-        {
+        let left = entries.extract_if(.., |entry| !in_use.contains(&entry.target));
+        for Entry { target, .. } in left.filter(|entry| entry.id.is_some()) {
             report::warning(format_args!(
                 "something else has been mounted on {}, so the volume that escaped there stays",
                 target.display()
@@ -167,11 +163,16 @@ impl Expected {
 }
 
 impl Entry {
+    /// Whether the mount `id` may be the escaped one. After a crash in the middle of a start, that
+    /// is any new one that is not `known` to be another's.
+    fn may_be(&self, id: u64, known: &HashSet<u64>) -> bool {
+        self.id.map_or(Some(id) != self.before && !known.contains(&id), |own| own == id)
+    }
+
     /// Whether the escaped mount is the topmost at its target. Ids are reused, so what the mount
     /// shows has to match too.
-    fn is_on_top(&self) -> bool {
-        self.id.is_some()
-            && mount::id_at(&self.target) == self.id
+    fn is_on_top(&self, known: &HashSet<u64>) -> bool {
+        mount::id_at(&self.target).is_some_and(|top| self.may_be(top, known))
             && file_id(&self.target) == self.source
             && mount::is_mount_point(&self.target).unwrap_or(false)
     }

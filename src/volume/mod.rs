@@ -33,7 +33,7 @@ pub use files::{KUBELET_DIR, NodeFiles};
 
 use crate::image::{self, Image, PullPolicy};
 use crate::linux::{mount, remove};
-use crate::manifest::Resource;
+use crate::manifest::{Key, Resource};
 use crate::state::Keep;
 use crate::store::Store;
 
@@ -59,9 +59,6 @@ pub struct Volume {
     /// Whether it is read-only whatever a container asks for.
     pub read_only: bool,
     content: Content,
-    /// Flags of its mount that a container's bind has to keep.
-    #[serde(default)]
-    restrictions: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +74,7 @@ enum Content {
 
 impl Volume {
     fn ordinary(path: PathBuf, read_only: bool) -> Self {
-        Self { path, read_only, content: Content::Ordinary, restrictions: Vec::new() }
+        Self { path, read_only, content: Content::Ordinary }
     }
 }
 
@@ -123,7 +120,7 @@ impl Volumes {
                 image.pin(&pod.node.files.locate(&folder))?;
                 crate::container::mount_image(&image, &target)?;
             }
-            Ok(Volume { path, read_only: true, content: Content::Image, restrictions: Vec::new() })
+            Ok(Volume { path, read_only: true, content: Content::Image })
         })
         .await
     }
@@ -147,9 +144,11 @@ impl Volumes {
         }
     }
 
-    /// Whether any volume is made from objects, and so has to follow their changes.
-    pub fn has_projections(&self) -> bool {
-        self.used().any(|volume| projected::Projection::of(volume).is_some())
+    /// Returns the objects that volumes are made from. `None` if no volume has to follow changes.
+    pub fn projected_objects(&self) -> Option<Vec<Key>> {
+        let projections = Vec::from_iter(self.used().filter_map(projected::Projection::of));
+        let objects = projections.iter().flat_map(|each| each.objects(self.pod.namespace()));
+        (!projections.is_empty()).then(|| objects.collect())
     }
 
     /// Brings the volumes that are made from objects up to date. One that fails keeps its content.
@@ -189,10 +188,14 @@ impl Volumes {
         }
     }
 
-    /// Undoes every volume, and removes the pod's folder. No container may be running.
-    pub async fn tear_down(&self) -> Result<()> {
+    /// Undoes the volumes that others serve. No container may be running.
+    pub async fn release(&self) -> Result<()> {
         csi::unpublish_all(self).await?;
-        network::unmount_all(self).await?;
+        network::unmount_all(self).await
+    }
+
+    /// Removes the pod's folder, with the other volumes. Comes after [`Volumes::release`].
+    pub async fn remove(&self) -> Result<()> {
         self.blocking(|pod| remove::tree(&pod.node.files.locate(&pod.pod_dir()))).await
     }
 

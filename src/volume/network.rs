@@ -131,10 +131,7 @@ impl Share {
     }
 
     fn mounted_at(&self, path: PathBuf) -> Volume {
-        let options = self.options.iter().flat_map(|list| list.split(','));
-        let restrictions = options.filter(|option| ["nosuid", "nodev", "noexec"].contains(option));
-        let restrictions = restrictions.map(String::from).collect();
-        Volume { path, read_only: self.read_only, content: Content::Share, restrictions }
+        Volume { path, read_only: self.read_only, content: Content::Share }
     }
 
     fn source_and_options(

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{
 
 use super::atomic::{self, File, Payload};
 use super::{Content, Volume, Volumes, downward, empty_dir, ownership};
-use crate::manifest::Resource;
+use crate::manifest::{Key, Kind, Resource};
 use crate::pending::Awaited;
 use crate::pending::is_missing;
 
@@ -62,7 +62,16 @@ impl Projection {
             empty_dir::mount_memory(&real, None)?;
         }
         atomic::write(&real, &payload, ownership::FsGroup::of(pod.spec()))?;
-        Ok(Volume { path, read_only: true, content: Content::Projected, restrictions: Vec::new() })
+        Ok(Volume { path, read_only: true, content: Content::Projected })
+    }
+
+    /// Returns the objects that it is made from.
+    pub fn objects<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = Key> + 'a {
+        self.sources.iter().flat_map(move |source| {
+            let map = source.config_map.iter().map(|it| (Kind::ConfigMap, &it.name));
+            let secret = source.secret.iter().map(|it| (Kind::Secret, &it.name));
+            map.chain(secret).map(move |(kind, name)| Key::new(kind, namespace, name))
+        })
     }
 
     fn payload(&self, pod: &Volumes) -> Result<Payload> {

@@ -4,11 +4,13 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use k8s_openapi::jiff::Timestamp;
 
 use super::select::{self, qualified};
 use super::wait;
 use crate::cli::{input, output};
-use crate::manifest::{Key, Object};
+use crate::manifest::{Key, Kind, Object};
+use crate::node::Event;
 use crate::node::api::{Applied, Client, Request};
 use crate::report;
 
@@ -96,6 +98,7 @@ pub fn delete(client: &Client, args: DeleteArgs) -> Result<()> {
     let given = args.grace_period.filter(|&seconds| seconds >= 0);
     let grace = given.or(args.now.then_some(1)).or(args.force.then_some(0));
     let keys: Vec<Key> = objects.iter().map(Object::key).collect();
+    let began = Timestamp::now().as_second();
     client.call::<()>(&Request::Delete { keys: keys.clone(), grace, force: args.force })?;
     output::print(|out| {
         keys.iter().try_for_each(|key| {
@@ -111,7 +114,24 @@ pub fn delete(client: &Client, args: DeleteArgs) -> Result<()> {
             .filter(|timeout| !timeout.is_zero())
             .map(|timeout| Instant::now() + timeout);
         let left = wait::until_gone(client, &selection, &objects, deadline)?;
+        warn_of_lost_writes(client, &keys, began)?;
         ensure!(left.is_empty(), wait::timed_out(client, &left));
     }
     if args.ignore_not_found { Ok(()) } else { selection.ensure_found(&objects) }
+}
+
+/// Repeats what the node has said since `began` of the deleted pods, and of the deleted workloads'.
+fn warn_of_lost_writes(client: &Client, deleted: &[Key], began: i64) -> Result<()> {
+    let is_deleted = |pod: &Key| {
+        deleted.iter().any(|key| {
+            let is_owner = key.kind != Kind::Pod && pod.name.starts_with(&format!("{}-", key.name));
+            key == pod || is_owner && key.namespace == pod.namespace
+        })
+    };
+    for (pod, event) in client.call::<Vec<(Key, Event)>>(&Request::Events)? {
+        if event.tells_of_lost_writes() && event.last_seen >= began && is_deleted(&pod) {
+            report::warning(format_args!("{pod}: {}", event.message));
+        }
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use super::{node, select};
 use crate::cli::output;
 use crate::manifest::{Kind, Object};
 use crate::node::api::{Client, Details, Request};
-use crate::report;
+use crate::{printable, report};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  mountlet describe pod web\n  mountlet describe pvc")]
@@ -65,6 +65,7 @@ impl Page {
     fn field(&mut self, depth: usize, label: &str, value: impl AsRef<str>) {
         for (index, line) in value.as_ref().lines().enumerate() {
             let label = if index == 0 { format!("{label}:") } else { String::new() };
+            let line = printable::line(line);
             self.0 += &format!("{:indent$}{label:<15} {line}\n", "", indent = 2 * depth);
         }
     }
@@ -88,7 +89,8 @@ fn page(object: &Object, details: &Details) -> String {
         .map(|owner| format!("{}/{}", owner.kind, owner.name));
     page.field(0, "Controlled by", owners.collect::<String>());
     page.add_row(columns::row(key.kind, &json, true));
-    page.field(0, "Waiting for", details.waits.join("\n"));
+    let waits = details.waits.iter().map(|wait| printable::paragraph(wait));
+    page.field(0, "Waiting for", Vec::from_iter(waits).join("\n"));
     match key.kind {
         Kind::Pod => add_pod(&mut page, &json, details),
         Kind::ConfigMap | Kind::Secret => {
@@ -148,7 +150,7 @@ fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
                     .map(|each| {
                         format!(
                             "{} from {} ({})\n",
-                            text(&each["mountPath"]),
+                            printable::line(&text(&each["mountPath"])),
                             text(&each["name"]),
                             mount_options(each)
                         )
@@ -178,7 +180,7 @@ fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
                     "{} at {}:{}\n",
                     propagation(mount),
                     text(&container["name"]),
-                    text(&mount["mountPath"])
+                    printable::line(&text(&mount["mountPath"]))
                 )
             })
         });
@@ -190,7 +192,7 @@ fn pairs(map: &Value) -> Vec<String> {
     let entries = map.as_object().into_iter().flatten().map(|(key, value)| (key, text(value)));
     entries
         .filter(|(_, value)| !value.is_empty())
-        .map(|(key, value)| format!("{key}={value}"))
+        .map(|(key, value)| printable::line(&format!("{key}={value}")))
         .collect()
 }
 
@@ -210,7 +212,7 @@ fn state(state: &Value) -> String {
         text(&detail["reason"]),
         code,
         since,
-        text(&detail["message"]),
+        printable::paragraph(&text(&detail["message"])),
     ];
     parts.retain(|part| !part.is_empty());
     parts.join(", ")
@@ -224,7 +226,7 @@ fn mount_options(mount: &Value) -> String {
     let sub_path = mount["subPath"]
         .as_str()
         .or(mount["subPathExpr"].as_str())
-        .map(|path| format!(", subPath {path}"));
+        .map(|path| format!(", subPath {}", printable::line(path)));
     format!(
         "{}{}",
         if mount["readOnly"] == true { "ro" } else { "rw" },

@@ -135,7 +135,7 @@ fn copy(source: &Source, args: &Args) -> io::Result<()> {
         batch: Vec::new(),
     };
     if let Some(lines) = args.tail.and_then(|lines| usize::try_from(lines).ok()) {
-        log.tail(lines)?.iter().try_for_each(|record| printer.print(record))?;
+        log.tail(lines, usize::MAX)?.iter().try_for_each(|record| printer.print(record))?;
     }
     loop {
         while let Some(record) = log.read()? {

@@ -10,14 +10,12 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 
 use super::table::{Table, sub_path};
-use super::{Healing, Successor, table_of};
-use crate::linux::DeviceId;
+use super::{Healing, Successor};
 use crate::linux::detached::{self, Detached};
-use crate::linux::mount;
 use crate::linux::mount_namespace::{MountNamespace, in_scratch};
 use crate::linux::mountinfo::Mount;
-use crate::mounter::Restrictions;
-use crate::mounter::anchor::{Anchor, attributes};
+use crate::linux::{self, DeviceId, mount};
+use crate::mounter::anchor::Anchor;
 
 pub struct Replacement {
     pub tree: Detached,
@@ -36,7 +34,9 @@ struct Part {
 
 impl Replacement {
     pub fn build(healing: &Healing, old: &Mount, nested: &[&Mount]) -> Result<Self> {
-        let holds_any = |outer: &Mount| nested.iter().any(|inner| inner.parent == outer.id);
+        let holds_any = |outer: &Mount| {
+            nested.iter().any(|it| it.point != outer.point && it.point.starts_with(&outer.point))
+        };
         let dead = healing.dead_anchor(old).context("it is not dead")?;
         let top = Part::of_volume(dead, &healing.live, old, !nested.is_empty())?;
         let mut taken_alive = Vec::new();
@@ -44,8 +44,13 @@ impl Replacement {
             return Ok(Self { tree: top.mount, lost: Vec::new(), taken_alive });
         }
         // The driver's own view may be a container's, and PID 1 sees the whole node.
-        let namespaces = ["self", "1"].into_iter().filter_map(|it| MountNamespace::of(it).ok());
-        let node: Vec<_> = namespaces.filter_map(|it| Some((table_of(&it).ok()?, it))).collect();
+        let mut node = Vec::new();
+        for process in ["self", "1"] {
+            match MountNamespace::of(process).and_then(|it| Ok((Table::of(&it)?, it))) {
+                Err(error) if linux::is_shortage(&*error) => return Err(error),
+                view => node.extend(view),
+            }
+        }
         let part_for = |inner: &&Mount| match healing.successor(inner) {
             Some(Successor { dead, live: Some(live) }) => {
                 taken_alive.push(live.device);
@@ -67,8 +72,17 @@ impl Replacement {
                 let way = inner.point.strip_prefix(&old.point)?;
                 match part.and_then(|part| part.place(&top.mount, way).map(|()| part)) {
                     Ok(part) => placed.push(part),
+                    Err(error) if may_pass(&error) => {
+                        return Err(
+                            error.context(format!("cannot mount {}", inner.point.display()))
+                        );
+                    }
                     Err(error) => {
-                        close_off(&top.mount, way);
+                        if let Err(error) = close_off(&top.mount, way)
+                            && may_pass(&error)
+                        {
+                            return Err(error);
+                        }
                         lost.push(format!(
                             "the mount at {} is gone until the container restarts: {error:#}",
                             inner.point.display()
@@ -111,7 +125,8 @@ impl Part {
             candidates.extend(usable.map(|candidate| (candidate, namespace)));
         }
         let group = old.shared.filter(|_| old.master.is_none()).or(old.master);
-        candidates.sort_by_key(|(it, _)| (it.read_only && !old.read_only, it.shared != group));
+        candidates
+            .sort_by_key(|(it, _)| (it.is_read_only() && !old.is_read_only(), it.shared != group));
         let mut result = Err(anyhow!("the node has no mount of the same files"));
         for (candidate, namespace) in candidates {
             result = namespace.enter(|inside| {
@@ -119,7 +134,7 @@ impl Part {
                 let source = open_beneath(inside.open(candidate)?, way, ResolveFlags::NO_XDEV)?;
                 Self::bind(&source, old, candidate.shared, holds_mounts)
             });
-            if result.is_ok() {
+            if result.as_ref().map_or_else(may_pass, |_| true) {
                 break;
             }
         }
@@ -136,9 +151,8 @@ impl Part {
             Some(_) if !was_peer => mount::SLAVE,
             _ => mount::PRIVATE,
         };
-        let flags = attributes(Restrictions { read_only: old.read_only, no_exec: old.no_exec });
         let mount = Detached::bind(source).context("cannot bind")?;
-        mount.change(flags, propagation).context("cannot set the flags of a bind")?;
+        mount.change(old.restrictions, propagation).context("cannot set the flags of a bind")?;
         let peer = (was_peer && holds_mounts).then(|| Detached::bind(source)).transpose()?;
         Ok(Self { mount, peer })
     }
@@ -151,12 +165,26 @@ impl Part {
     }
 }
 
+/// Tells whether an error may be gone at the next try, so that nothing is to be given up for it.
+fn may_pass(error: &anyhow::Error) -> bool {
+    let lasting = [
+        Errno::NOENT,
+        Errno::LOOP,
+        Errno::NOTDIR,
+        Errno::ISDIR,
+        Errno::XDEV,
+        Errno::INVAL,
+        Errno::ROFS,
+    ];
+    linux::errno_of(&**error).is_some_and(|errno| !lasting.contains(&errno))
+}
+
 /// Makes a place read-only, so that what is meant for a lost mount does not go to the volume.
-fn close_off(top: &Detached, way: &Path) -> Option<()> {
-    let point = open_beneath(top, way, ResolveFlags::empty()).ok()?;
-    let cover = Detached::bind(&point).ok()?;
-    cover.change(MountAttrFlags::MOUNT_ATTR_RDONLY, mount::PRIVATE).ok()?;
-    cover.attach(&point).ok()
+fn close_off(top: &Detached, way: &Path) -> Result<()> {
+    let point = open_beneath(top, way, ResolveFlags::empty())?;
+    let cover = Detached::bind(&point)?;
+    cover.change(MountAttrFlags::MOUNT_ATTR_RDONLY, mount::PRIVATE)?;
+    Ok(cover.attach(&point)?)
 }
 
 /// Opens a mount point, and makes it if it is missing.

@@ -5,17 +5,27 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::linux::mountinfo::Mount;
+use anyhow::Result;
+
+use crate::linux::mount_namespace::{Inside, MountNamespace};
+use crate::linux::mountinfo::{self, Mount};
 
 pub struct Table {
+    /// As the kernel gave it.
+    pub text: Vec<u8>,
     mounts: Vec<Mount>,
     by_id: HashMap<u64, usize>,
 }
 
 impl Table {
-    pub fn new(mounts: Vec<Mount>) -> Self {
+    pub fn parse(text: Vec<u8>) -> Result<Self> {
+        let mounts = mountinfo::parse(&text)?;
         let by_id = mounts.iter().enumerate().map(|(index, mount)| (mount.id, index)).collect();
-        Self { mounts, by_id }
+        Ok(Self { text, mounts, by_id })
+    }
+
+    pub fn of(namespace: &MountNamespace) -> Result<Self> {
+        Self::parse(namespace.enter(Inside::table)?)
     }
 
     pub fn mounts(&self) -> impl Iterator<Item = &Mount> {
@@ -49,8 +59,15 @@ impl Table {
         self.ancestors(mount).take_while(|ancestor| ancestor.point == mount.point)
     }
 
+    pub fn has_children(&self, outer: &Mount) -> bool {
+        self.mounts().any(|it| it.parent == outer.id && it.id != outer.id)
+    }
+
     /// The visible mounts within `outer`, each after those that it lies in.
     pub fn nested(&self, outer: &Mount) -> Vec<&Mount> {
+        if !self.has_children(outer) {
+            return Vec::new();
+        }
         let is_within = |it: &&Mount| self.ancestors(it).any(|ancestor| ancestor.id == outer.id);
         let mut nested: Vec<_> =
             self.mounts().filter(is_within).filter(|it| self.is_visible(it)).collect();
@@ -68,13 +85,12 @@ pub fn sub_path(mount: &Mount) -> &Path {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::linux::mountinfo;
 
     fn table(lines: &[(u64, u64, &str)]) -> Table {
         let line = |(id, parent, point): &(u64, u64, &str)| {
             format!("{id} {parent} 0:1 /f//deleted {point} rw - fuse x rw\n")
         };
-        Table::new(mountinfo::parse(lines.iter().map(line).collect::<String>().as_bytes()).unwrap())
+        Table::parse(lines.iter().map(line).collect::<String>().into()).unwrap()
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::teardown::Flush;
 use super::{BACKOFF, Interruption, Service, State, Stop, VolumeTask};
 use crate::manifest::mounter::Mode;
 use crate::mounter::connections::{Connections, Server};
@@ -28,7 +29,11 @@ impl<M: Mounts> VolumeTask<M> {
         if self.publications.find_bound().await {
             self.service = Service::Up { since: Instant::now() };
         }
-        let Survey { mut control, connections, secrets, relay } = self.survey().await?;
+        let Survey { mut control, connections, secrets, relay, is_flushing } =
+            self.survey().await?;
+        if is_flushing {
+            self.flush = Flush::Unreported(None);
+        }
         self.reporter.hide(&secrets);
         let hello = self.await_earlier_supervisor(&mut control).await;
         let mut held = hello.map(|hello| self.greet(hello)).unwrap_or_default();
@@ -62,12 +67,13 @@ impl<M: Mounts> VolumeTask<M> {
     /// Finds what is left of the volume. An error does not mean that it is gone, so this tries
     /// until it has an answer.
     async fn survey(&mut self) -> Result<Survey<M::Anchor>, Stop> {
+        let mut backoff = BACKOFF;
         loop {
             match self.mounts.survey().await {
                 Ok(survey) => return survey.ok_or(Stop::Unwanted),
                 Err(error) => self.report(EventKind::HealingFailed, &error),
             }
-            if let Err(Interruption::Stop(stop)) = self.during(sleep(BACKOFF.longest())).await {
+            if let Err(Interruption::Stop(stop)) = self.during(backoff.sleep()).await {
                 return Err(stop);
             }
         }

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::{Interruption, Service, State, VolumeTask};
+use super::alarms::Holdup;
+use super::{BACKOFF, Interruption, Service, State, VolumeTask};
+use crate::backoff::Backoff;
+use crate::linux::process::Process;
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
 use crate::mounter::EventKind;
@@ -15,6 +18,17 @@ use crate::protocol::Message;
 
 /// How long the search for dead files may keep the task from its other work.
 const SEARCH_TIME: Duration = Duration::from_secs(2);
+/// The pauses between attempts at a healing while calls wait for it.
+const HURRIED: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+
+/// What a healing has left undone. It is tried again until nothing is left.
+pub struct Gap {
+    down_since: Instant,
+    /// What the user has been told.
+    pub complaint: String,
+    backoff: Backoff,
+    pub retry_at: Instant,
+}
 
 impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn attach(&mut self) -> Result<State, Interruption> {
@@ -26,7 +40,7 @@ impl<M: Mounts> VolumeTask<M> {
             Service::Pending => {
                 self.publications.bind_all(self.live_anchor()?, &self.reporter).await?;
             }
-            Service::Down { since } if is_kept && self.relay.is_some() => {
+            Service::Down { since } if is_kept && self.relay.is_some() && self.gap.is_none() => {
                 self.report_healing(since.elapsed(), "open files go on");
             }
             Service::Down { since } if has_dead => self.heal(since).await?,
@@ -38,23 +52,56 @@ impl<M: Mounts> VolumeTask<M> {
         Ok(State::Serving)
     }
 
+    /// Replaces the dead mounts. Calls wait for that, but not for a mount that resists.
     async fn heal(&mut self, down_since: Instant) -> Result<(), Interruption> {
-        let mounts = Arc::clone(&self.mounts);
-        let Remounted { left, complaints } = self.during(mounts.remount()).await??;
-        // This lets the waiting calls go on.
-        let mut replaced = Vec::new();
-        self.connections.send_modify(|it| replaced = it.mark_healed(&left));
-        let outage = down_since.elapsed();
-        let anchors = replaced.iter().map(|(_, anchor)| Arc::clone(anchor)).collect();
-        for (id, anchor) in replaced {
-            mounts.remove_anchor(anchor).await.or_warn("remove the anchor of a dead connection");
-            self.dead.forget_later(id);
-        }
-        self.report_healing(outage, &self.describe_dead_files(anchors).await);
-        if !complaints.is_empty() {
-            self.report(EventKind::HealingFailed, complaints.join("\n"));
+        self.alarms.set(Holdup::Outage);
+        let (complaint, retry_at) = (String::new(), Instant::now());
+        self.gap = Some(Gap { down_since, complaint, backoff: BACKOFF, retry_at });
+        let mut pauses = HURRIED;
+        while !self.close_gap().await? {
+            self.during(pauses.sleep()).await?;
         }
         Ok(())
+    }
+
+    /// Makes one attempt at the dead mounts. Returns false if calls should go on waiting.
+    pub(super) async fn close_gap(&mut self) -> Result<bool, Interruption> {
+        let mounts = Arc::clone(&self.mounts);
+        let remounted = self.during(mounts.remount()).await?;
+        let Remounted { left, failures, must_wait, lost, users } =
+            remounted.unwrap_or_else(|error| Remounted {
+                failures: vec![format!("{error:#}")],
+                must_wait: true,
+                ..Default::default()
+            });
+        let mut replaced = Vec::new();
+        if !must_wait {
+            // This lets the waiting calls go on.
+            self.connections.send_modify(|it| replaced = it.mark_healed(&left));
+        }
+        let Some(mut gap) = self.gap.take() else { return Ok(true) };
+        let outage = gap.down_since.elapsed();
+        for (id, anchor) in &replaced {
+            let removed = mounts.remove_anchor(Arc::clone(anchor)).await;
+            removed.or_warn("remove the anchor of a dead connection");
+            self.dead.forget_later(*id);
+        }
+        if failures.is_empty() {
+            let anchors = replaced.into_iter().map(|(_, anchor)| anchor).collect();
+            self.report_healing(outage, &self.describe_dead_files(anchors, users).await);
+        } else {
+            let complaint = format!("{}; this is tried again", failures.join("\n"));
+            if complaint != gap.complaint {
+                self.reporter.waits_for(&complaint);
+                self.report(EventKind::HealingFailed, &complaint);
+            }
+            (gap.complaint, gap.retry_at) = (complaint, Instant::now() + gap.backoff.next());
+            self.gap = Some(gap);
+        }
+        if !lost.is_empty() {
+            self.report(EventKind::HealingFailed, lost.join("\n"));
+        }
+        Ok(!must_wait)
     }
 
     fn report_healing(&self, outage: Duration, outcome: &str) {
@@ -63,9 +110,14 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     /// Says who is left with files of the connections that a remount has replaced, and the cure.
-    async fn describe_dead_files(&self, anchors: Vec<Arc<M::Anchor>>) -> String {
+    async fn describe_dead_files(
+        &self,
+        anchors: Vec<Arc<M::Anchor>>,
+        users: Vec<Process>,
+    ) -> String {
         let mut text = "files that were open have to be opened again".to_owned();
-        let holders = async { timeout(SEARCH_TIME, self.mounts.holders(anchors)).await? }.await;
+        let holders =
+            async { timeout(SEARCH_TIME, self.mounts.holders(anchors, users)).await? }.await;
         holders.as_ref().or_warn("look for the holders of dead files");
         if let Ok(holders @ [_, ..]) = holders.as_deref() {
             text += &format!("; restart what still holds dead files: {}", holders.join(", "));

@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use crate::log::OrLog;
 use crate::mounter::connections::{ConnectionId, Connections};
 use crate::mounter::mounts::{Mounts, STRAGGLER_TIME};
 
@@ -56,7 +57,8 @@ impl<M: Mounts> DeadConnections<M> {
             let release = async {
                 let healed = async { connections.wait_for(|it| !it.is_unhealed(id)).await.is_ok() };
                 if timeout(heal_wait, healed).await.is_err() {
-                    mounts.remember_nested().await;
+                    let noted = mounts.remember_nested().await;
+                    noted.or_warn("note the mounts within a dead volume");
                     notify(Notice::Overdue);
                 }
                 notify(Notice::Released(id));

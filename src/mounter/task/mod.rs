@@ -4,12 +4,14 @@
 //! waits, [`VolumeTask::during`] takes the other inputs, and some of those interrupt it.
 
 mod adoption;
+mod alarms;
 mod attachment;
 mod dead;
 mod publications;
 mod recovery;
 mod relaying;
 mod reporter;
+mod serving;
 mod startup;
 mod teardown;
 
@@ -33,9 +35,13 @@ use crate::backoff::Backoff;
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
 use crate::protocol::Message;
+use alarms::{Alarms, Limits};
+use attachment::Gap;
 use dead::{DeadConnections, Notice};
 use publications::{Demand, Publications};
 use reporter::Reporter;
+use serving::sleep_until_any;
+use teardown::Flush;
 
 /// The pauses between attempts at a utility that fails, or at a step of the teardown.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
@@ -86,6 +92,8 @@ enum Stop {
     /// Nobody has a publication any more.
     Unwanted,
     NeverMounted(Error),
+    /// Its consumers have been killed, and its calls keep them from ending.
+    Deserted,
 }
 
 impl From<Error> for Interruption {
@@ -112,6 +120,15 @@ struct VolumeTask<M: Mounts> {
     connections: watch::Sender<Connections<M::Anchor>>,
     dead: DeadConnections<M>,
     publications: Publications<M>,
+    alarms: Alarms,
+    /// What the user has been told of a utility that does not answer.
+    stall: Option<String>,
+    gap: Option<Gap>,
+    flush: Flush,
+    /// When the last generation was started.
+    started: Instant,
+    /// Why that generation has been killed, if it was for its silence.
+    cause_of_kill: Option<String>,
     backoff: Backoff,
     quick_ends: u32,
 }
@@ -122,7 +139,9 @@ pub fn spawn<M: Mounts>(
     settings: Settings,
     mounts: impl FnOnce(watch::Receiver<Connections<M::Anchor>>) -> M,
 ) -> Volume {
-    let VolumeConfig { spec, origin, publications, launcher, observer } = config;
+    let VolumeConfig { spec, origin, publications, launcher, observer, killed } = config;
+    let limits =
+        Limits { restart_after: spec.restart_after, flush_wait: settings.flush_wait, killed };
     let (health, handle_health) = watch::channel(match origin {
         Origin::New { .. } => Health::Starting("it is being prepared".to_owned()),
         Origin::Existing => Health::Healing("the driver is taking it over".to_owned()),
@@ -149,6 +168,12 @@ pub fn spawn<M: Mounts>(
         publications: Publications::new(Arc::clone(&mounts), publications),
         connections,
         mounts,
+        alarms: Alarms::new(limits),
+        stall: None,
+        gap: None,
+        flush: Flush::NotBegun,
+        started: Instant::now(),
+        cause_of_kill: None,
         backoff: BACKOFF,
         quick_ends: 0,
     };
@@ -168,6 +193,10 @@ impl<M: Mounts> VolumeTask<M> {
         };
         let failure = match stop {
             Stop::Unwanted => None,
+            Stop::Deserted => {
+                self.sever().await;
+                None
+            }
             Stop::NeverMounted(error) => Some(self.reporter.mask(&error)),
         };
         if let Some(failure) = &failure {
@@ -206,6 +235,11 @@ impl<M: Mounts> VolumeTask<M> {
                 return Err(Interruption::Stop(Stop::Unwanted));
             };
             let is_pending = self.service == Service::Pending;
+            let is_replacing =
+                !is_pending && matches!(self.state, State::Starting | State::Probing);
+            let patience =
+                self.spec.restart_after.filter(|_| is_replacing && self.cause_of_kill.is_none());
+            let overstay = patience.map(|limit| self.started + limit);
             // The supervisor comes after the host, so that it cannot keep a deletion waiting.
             tokio::select! {
                 biased;
@@ -214,11 +248,13 @@ impl<M: Mounts> VolumeTask<M> {
                     let cause = anyhow!("given up, as nobody asks for it any more");
                     return Err(Interruption::Stop(Stop::NeverMounted(cause)));
                 }
+                alarm = self.alarms.next() => self.take_alarm(alarm)?,
                 notice = self.dead.notice() => self.take_notice(notice),
                 // Before the utility, whose end may follow from the relay's.
                 news = relaying::news(&mut self.relay) => self.take_relay_news(news).await?,
                 news = self.utility.news() => self.take_news(news).await?,
                 done = &mut work => return Ok(done),
+                () = sleep_until_any(overstay) => self.kill_for_silence(self.started),
             }
         }
     }
@@ -272,17 +308,6 @@ impl<M: Mounts> VolumeTask<M> {
             }
             Notice::Released(id) => self.release(id),
             Notice::Forgotten(id) => self.connections.send_modify(|it| it.forget(id)),
-        }
-    }
-
-    async fn serve(&mut self, control: &mut ControlSocket) -> Result<State, Interruption> {
-        if self.publications.demand() != Demand::Withdrawn {
-            self.reporter.set_health(Health::Serving);
-            self.publications.settle(self.live_anchor()?, &self.reporter).await;
-        }
-        loop {
-            let request = self.during(control.next_mount_request()).await??;
-            request.refuse("the volume is mounted already");
         }
     }
 

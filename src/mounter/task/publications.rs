@@ -89,6 +89,15 @@ impl<M: Mounts> Publications<M> {
                 }
                 self.add(publication, Some(reply));
             }
+            // A mount that is dead may have lost what was within it.
+            Request::NoteNested { .. } if !reporter.is_serving() => {}
+            Request::NoteNested { reply } => {
+                let mounts = Arc::clone(&self.mounts);
+                tokio::spawn(async move {
+                    mounts.remember_nested().await.or_debug("note the mounts within a volume");
+                    answer([reply], &Ok(()));
+                });
+            }
             Request::Unpublish { target, reply } => {
                 let result = self.withdraw(&target, reporter).await;
                 if self.demand == Demand::Withdrawn {

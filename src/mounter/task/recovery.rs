@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Error, anyhow};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::alarms::Holdup;
 use super::{Interruption, Service, State, Stop, VolumeTask};
 use crate::mounter::mounts::Mounts;
 use crate::mounter::utility::End;
@@ -73,6 +74,7 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn interrupt(&mut self, cause: &Error) {
         self.service = Service::Down { since: Instant::now() };
         self.reporter.set_health(Health::Healing(self.reporter.mask(cause)));
+        self.alarms.set(Holdup::Outage);
         self.lose_utility().await;
         self.report(EventKind::Interrupted, cause);
     }
@@ -81,6 +83,9 @@ impl<M: Mounts> VolumeTask<M> {
         let End::Exited { status, output } = end else {
             return anyhow!("{} has ended", self.launcher.describe());
         };
+        if let Some(cause) = &self.cause_of_kill {
+            return anyhow!("{cause}");
+        }
         let mounter = &self.spec.mounter;
         match output.trim() {
             "" => anyhow!("the utility of Mounter {mounter} ended ({status})"),

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use tokio::sync::watch;
 
 use crate::mounter::{EventKind, Health, Observer, Publication};
+use crate::protocol::OMISSION;
 use crate::redact::Redactor;
 
 pub struct Reporter {
@@ -26,7 +27,7 @@ impl Reporter {
 
     /// Makes a utility's output fit to be shown: no secret, and nothing that steers a terminal.
     pub fn mask(&self, text: impl Display) -> String {
-        let masked = self.redactor.mask(&format!("{text:#}"));
+        let masked = self.redactor.mask_cut(&format!("{text:#}"), OMISSION);
         masked.replace(|character: char| character.is_control() && character != '\n', " ")
     }
 
@@ -35,7 +36,7 @@ impl Reporter {
     }
 
     pub fn is_serving(&self) -> bool {
-        *self.health.borrow() == Health::Serving
+        matches!(*self.health.borrow(), Health::Serving | Health::Impaired(_))
     }
 
     /// Replaces the reason why the volume is not served, if it is not.
@@ -46,7 +47,7 @@ impl Reporter {
             Health::Starting(text) | Health::Healing(text) | Health::Stopping(text) => {
                 *text = reason
             }
-            Health::Serving | Health::Gone(_) => {}
+            Health::Serving | Health::Impaired(_) | Health::Gone(_) => {}
         });
     }
 

@@ -6,7 +6,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use tokio::time::Instant;
 
+use super::teardown::Flush;
 use super::{Interruption, State, VolumeTask};
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
@@ -30,7 +32,10 @@ impl<M: Mounts> VolumeTask<M> {
 
     /// Takes on a supervisor, and gives it the descriptors to hold. Returns those that it held.
     pub(super) fn greet(&mut self, hello: Hello) -> BTreeMap<ConnectionId, OwnedFd> {
-        let Hello { supervisor, running, held } = hello;
+        let Hello { supervisor, running, held, finished } = hello;
+        if let Flush::Unreported(end) = &mut self.flush {
+            *end = finished;
+        }
         for (id, device) in self.connections.borrow().devices() {
             let sent = supervisor.send_device(&Message::Hold(id.0), device);
             sent.or_debug("give a descriptor to the supervisor");
@@ -73,7 +78,8 @@ impl<M: Mounts> VolumeTask<M> {
                     supervisor.send(&Message::Relayed);
                 }
                 supervisor.send(&Message::Start(generation.0));
-                self.last_generation = generation;
+                (self.last_generation, self.started) = (generation, Instant::now());
+                self.cause_of_kill = None;
                 self.utility = Utility::Running { supervisor, generation };
                 let place = self.launcher.describe();
                 self.reporter.waits_for(format_args!("the utility in {place} has not mounted yet"));

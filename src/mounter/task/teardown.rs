@@ -1,13 +1,19 @@
 //! Stopping: flushing a volume, unmounting it, and removing its supervisor and its folder.
 
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use anyhow::{Context, Error, Result, anyhow};
+use futures_util::FutureExt;
+use futures_util::future::maybe_done;
+use tokio::time::{sleep, timeout};
 
+use super::alarms::Holdup;
+use super::publications::Demand;
 use super::reporter::Reporter;
-use super::{BACKOFF, VolumeTask};
+use super::{BACKOFF, Service, State, VolumeTask};
 use crate::log::OrLog;
 use crate::mounter::connections::{Connections, Server};
 use crate::mounter::mounts::Mounts;
@@ -20,13 +26,55 @@ use crate::protocol::Message;
 /// something like a finalizer on its pod must not keep the volume for ever.
 const STOP_TIME: Duration = Duration::from_secs(30);
 
+/// What is known of the flush that ends a volume.
+pub enum Flush {
+    NotBegun,
+    /// An earlier process has begun it. Has the utility's end, if the supervisor has kept that.
+    Unreported(Option<End>),
+    /// There will be none, and the user has been told.
+    GivenUp,
+}
+
 impl<M: Mounts> VolumeTask<M> {
+    /// Fails all calls, so that killed consumers can end, and waits to be withdrawn. The mounts stay
+    /// until then, as a container that is starting must not get the bare folder.
+    pub(super) async fn sever(&mut self) {
+        let cause = "its pod has been killed, and could not end while calls had no answer";
+        self.reporter.set_health(Health::Stopping(cause.to_owned()));
+        self.report(EventKind::FlushCutShort, format!("writes may be lost: {cause}"));
+        self.flush = Flush::GivenUp;
+        let anchors = self.connections.borrow().held_anchors();
+        let abort = self.mounts.breaker(anchors).await;
+        self.stop_relay().await;
+        abort();
+        self.utility.tell(&Message::Kill);
+        self.close_connections();
+        while self.publications.demand() != Demand::Withdrawn
+            && let Some(request) = self.requests.recv().await
+        {
+            self.publications.take(request, &self.reporter).await;
+        }
+    }
+
     /// Undoes everything. Each step is repeated until it works.
     pub(super) async fn tear_down(&mut self) {
         self.reporter.set_health(Health::Stopping("the utility is flushing".to_owned()));
-        let deadline = Instant::now() + self.settings.flush_wait;
+        self.alarms.set(Holdup::None);
         let may_hold_data = self.may_hold_data().await;
-        let early_end = if may_hold_data { self.flush(deadline).await } else { None };
+        let foregone = if may_hold_data { None } else { self.missed_flush() };
+        let anchors = self.connections.borrow().held_anchors();
+        let abort = self.mounts.breaker(anchors).await;
+        let mut sync = pin!(maybe_done(self.sync(may_hold_data)));
+        let mut end = None;
+        if may_hold_data {
+            tokio::select! {
+                biased;
+                early = self.utility.end() => end = early,
+                () = &mut sync => {}
+                () = sleep(self.settings.flush_wait) => {}
+            }
+            self.mounts.set_flushing(true).await.or_warn("note that a volume is being flushed");
+        }
 
         self.utility.tell(&Message::Finish);
         self.close_connections();
@@ -42,18 +90,29 @@ impl<M: Mounts> VolumeTask<M> {
         });
         // The unmount can wait for the utility, so this must not wait for the unmount.
         let stop_utility = async {
-            let end = match early_end {
-                None if may_hold_data => timeout_at(deadline, utility.end()).await.ok().flatten(),
-                end => end,
-            };
+            if may_hold_data && end.is_none() {
+                // A slow sync goes on, and keeps the file system until it is done.
+                let finish = async {
+                    tokio::select! {
+                        end = utility.end() => end,
+                        () = sync.as_mut().then(|()| pending()) => None,
+                    }
+                };
+                end = timeout(this.settings.flush_wait, finish).await.ok().flatten();
+            }
             let LastWords { losses, is_drained } = match relay {
                 Some(relay) => relay.stop().await,
                 None => LastWords::default(),
             };
-            if may_hold_data && let Some(failure) = this.flush_failure(end, is_drained) {
+            abort();
+            let of_utility = may_hold_data.then(|| this.flush_failure(end, is_drained)).flatten();
+            let of_sync = sync.take_output().and_then(Result::err);
+            let of_relay = (!losses.is_empty()).then(|| anyhow!("some files were not stored"));
+            if let Some(failure) = foregone.or(of_utility).or(of_sync).or(of_relay) {
                 this.report(EventKind::FlushCutShort, format!("writes may be lost: {failure:#}"));
             }
             losses.iter().for_each(|what| this.report(EventKind::FileLost, what));
+            this.mounts.set_flushing(false).await.or_warn("note that a flush has been reported");
             this.reporter.waits_for(format_args!("{} is stopping", this.launcher.describe()));
             retry_forever(&this.reporter, || this.launcher.stop()).await;
             timeout(STOP_TIME, this.launcher.stopped()).await.or_debug("see the supervisor go");
@@ -66,7 +125,11 @@ impl<M: Mounts> VolumeTask<M> {
 
     /// Tells whether a utility runs that may have writes which it has not stored.
     async fn may_hold_data(&mut self) -> bool {
-        if self.utility.generation().is_none() {
+        // One that has not mounted has none, even if a relay keeps the connection for it.
+        if self.utility.generation().is_none()
+            || self.state == State::Starting
+            || matches!(self.flush, Flush::GivenUp)
+        {
             return false;
         }
         let is_in_use = {
@@ -81,16 +144,31 @@ impl<M: Mounts> VolumeTask<M> {
         }
     }
 
-    /// Writes the kernel's cache back. Returns the utility's end, if that comes first.
-    async fn flush(&mut self, deadline: Instant) -> Option<End> {
-        let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor().ok()?);
-        tokio::select! {
-            biased;
-            end = self.utility.end() => return end,
-            flushed = mounts.flush(anchor) => flushed.or_debug("write the kernel's cache back"),
-            () = sleep_until(deadline) => {}
+    /// Explains why writes may be lost although no utility is left to flush them.
+    fn missed_flush(&mut self) -> Option<Error> {
+        match std::mem::replace(&mut self.flush, Flush::GivenUp) {
+            Flush::GivenUp => None,
+            Flush::Unreported(Some(end)) => self.flush_failure(Some(end), false),
+            Flush::Unreported(None) => {
+                Some(anyhow!("the utility ended while the driver was not running"))
+            }
+            // A relay knows what was not stored, and says so by itself.
+            Flush::NotBegun => {
+                let is_down = matches!(self.service, Service::Down { .. });
+                (is_down && self.relay.is_none() && !self.spec.restrictions.read_only)
+                    .then(|| anyhow!("the utility had ended, and no other had taken its place"))
+            }
         }
-        None
+    }
+
+    /// Returns the work of writing the kernel's cache back.
+    fn sync(&self, is_needed: bool) -> impl Future<Output = Result<()>> + use<M> {
+        let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor().ok());
+        let anchor = anchor.filter(|_| is_needed);
+        async move {
+            let Some(anchor) = anchor else { return Ok(()) };
+            mounts.flush(anchor).await.context("cannot write the kernel's cache back")
+        }
     }
 
     fn close_connections(&self) {

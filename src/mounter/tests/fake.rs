@@ -2,6 +2,7 @@
 //! fail the test when the core asks for something unsafe.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -13,15 +14,16 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::fake_relay::FakeRelay;
+use crate::linux::process::Process;
 use crate::manifest::mounter::{Healing, Mode};
 use crate::mounter::connections::{Connection, ConnectionId, Connections, Server};
 use crate::mounter::control::{ControlSocket, Peer, Received, Transport};
-use crate::mounter::mounts::{Mounts, Remounted, Survey, Work};
+use crate::mounter::mounts::{Breaker, Mounts, Remounted, Survey, Work};
 use crate::mounter::relay::Link;
-use crate::mounter::{EventKind, Launcher, Progress, Publication};
+use crate::mounter::{EventKind, Kill, Launcher, Progress, Publication};
 use crate::protocol::Message;
 
 pub const SECRET: &str = "hunter2";
@@ -43,6 +45,10 @@ pub enum Fault {
     UnmountFails,
     FlushFails,
     FlushHangs,
+    SyncFails,
+    SyncHangs,
+    /// The utility runs, and answers nothing.
+    Stall,
     RelayDoesNotStart,
     /// The relay cannot use the next utility.
     UtilityIsUnfit,
@@ -52,6 +58,7 @@ pub enum Fault {
 pub struct World {
     pub mode: Mode,
     pub healing: Healing,
+    pub restart_after: Option<Duration>,
     pub relay: Option<FakeRelay>,
     pub relay_starts: u32,
     /// The containers that have files open.
@@ -70,6 +77,9 @@ pub struct World {
     pub launches: u32,
     pub starts: u32,
     pub was_flushed: bool,
+    pub is_flushing: bool,
+    pub aborted: BTreeSet<ConnectionId>,
+    pub kill: Option<Kill>,
     pub events: Vec<(PathBuf, EventKind, String)>,
     has_utility_mount: bool,
     callers: Option<mpsc::UnboundedSender<Peer>>,
@@ -78,6 +88,8 @@ pub struct World {
 #[derive(Default)]
 pub struct Supervisor {
     pub running: Option<u32>,
+    is_finishing: bool,
+    finished: Option<i32>,
     pub held: BTreeMap<u32, OwnedFd>,
     to_core: Option<mpsc::UnboundedSender<Received>>,
 }
@@ -104,6 +116,8 @@ impl World {
     pub fn end_utility(&mut self, status: i32) {
         if self.supervisor.as_mut().and_then(|it| it.running.take()).is_some() {
             self.relay.iter_mut().for_each(|relay| relay.serving = None);
+            let finishing = self.supervisor.iter_mut().filter(|it| it.is_finishing);
+            finishing.for_each(|it| it.finished = Some(status));
             self.tell_core(Message::Ended(status, format!("the password is {SECRET}")), None);
         }
     }
@@ -119,6 +133,15 @@ impl World {
 }
 
 impl Fake {
+    pub async fn killed(self) -> Kill {
+        loop {
+            if let Some(kill) = self.0.lock().kill {
+                return kill;
+            }
+            sleep(100 * STEP).await;
+        }
+    }
+
     async fn act<T>(&self, act: impl FnOnce(&mut World) -> Result<T>) -> Result<T> {
         sleep(STEP).await;
         act(&mut self.0.lock())
@@ -139,6 +162,9 @@ impl Fake {
         let Some(supervisor) = &mut world.supervisor else { return };
         for (&id, device) in &supervisor.held {
             to_core.send((Message::Hold(id), device.try_clone().ok())).ok();
+        }
+        if let Some(status) = supervisor.finished {
+            to_core.send((Message::Finished(status, String::new()), None)).ok();
         }
         to_core.send((Message::Hello(supervisor.running), None)).ok();
         supervisor.to_core = Some(to_core);
@@ -191,6 +217,7 @@ impl Transport for Call {
             }
             Message::Release(id) => drop(supervisor.held.remove(&id)),
             Message::Start(generation) => self.fake.start_utility(world, generation),
+            Message::Finish => supervisor.is_finishing = true,
             Message::Kill => world.end_utility(libc::SIGKILL),
             Message::Served if world.mode == Mode::Privileged => {
                 // A privileged utility has opened the device by itself.
@@ -318,6 +345,7 @@ impl Mounts for FakeMounts {
                 connections,
                 secrets,
                 relay: self.fake.call_relay(world),
+                is_flushing: world.is_flushing,
             }))
         };
         self.fake.act(survey).await
@@ -370,9 +398,34 @@ impl Mounts for FakeMounts {
         let flush = |world: &mut World| {
             assert!(world.running().is_none() || !world.is_unmounted, "the flush comes too late");
             world.was_flushed = true;
+            ensure!(!world.has(Fault::SyncFails), "input/output error");
             Ok(())
         };
-        self.fake.act(flush).await
+        let flushed = self.fake.act(flush).await;
+        self.hang_while(|world| world.has(Fault::SyncHangs)).await;
+        flushed
+    }
+
+    async fn watch(&self, on_stall: impl Fn(Option<Instant>) + Send + Sync) -> Infallible {
+        loop {
+            self.hang_while(|world| !world.has(Fault::Stall)).await;
+            on_stall(Some(Instant::now()));
+            self.hang_while(|world| world.has(Fault::Stall)).await;
+            on_stall(None);
+        }
+    }
+
+    async fn breaker(&self, anchors: Vec<Arc<ConnectionId>>) -> Breaker {
+        let fake = self.fake.clone();
+        Box::new(move || fake.0.lock().aborted.extend(anchors.iter().map(|id| **id)))
+    }
+
+    async fn set_flushing(&self, is_flushing: bool) -> Result<()> {
+        let set = |world: &mut World| {
+            world.is_flushing = is_flushing;
+            Ok(())
+        };
+        self.fake.act(set).await
     }
 
     async fn bind(&self, anchor: Arc<ConnectionId>, publication: &Publication) -> Result<()> {
@@ -404,7 +457,7 @@ impl Mounts for FakeMounts {
             for bind in dead {
                 if world.faults.contains(&Fault::RemountLeavesBinds) {
                     result.left.push(*bind);
-                    result.complaints.push("a subPath stays dead".to_owned());
+                    result.failures.push("a subPath stays dead".to_owned());
                 } else {
                     *bind = live;
                 }
@@ -414,11 +467,13 @@ impl Mounts for FakeMounts {
         self.fake.act(remount).await
     }
 
-    async fn holders(&self, _: Vec<Arc<ConnectionId>>) -> Result<Vec<String>> {
+    async fn holders(&self, _: Vec<Arc<ConnectionId>>, _: Vec<Process>) -> Result<Vec<String>> {
         Ok(self.fake.0.lock().holders.clone())
     }
 
-    async fn remember_nested(&self) {}
+    async fn remember_nested(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn has_unhealed_sibling(&self) -> bool {
         false

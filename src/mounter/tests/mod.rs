@@ -2,6 +2,7 @@
 
 mod fake;
 mod fake_relay;
+mod hangs;
 mod random;
 mod relayed;
 mod scenarios;
@@ -67,18 +68,21 @@ impl Host {
     fn open(&mut self, origin: Origin) {
         let (fake, mode) = (self.fake.clone(), self.world().mode);
         let healing = self.world().healing;
+        let (restart_after, host) = (self.world().restart_after, self.fake.clone());
         let config = VolumeConfig {
             spec: VolumeSpec {
                 mounter: "m".into(),
                 mode,
                 healing,
                 writes_stored_by: None,
+                restart_after,
                 user: 0,
                 restrictions: Default::default(),
             },
             origin,
             publications: self.targets.iter().map(|target| publication(target)).collect(),
             launcher: Arc::new(self.fake.clone()),
+            killed: Box::new(move || Box::pin(host.clone().killed())),
             observer: Box::new(move |publication, kind, message| {
                 assert!(!message.contains(SECRET), "{message}");
                 fake.0.lock().events.push((publication.target.clone(), kind, message.into()));

@@ -18,7 +18,7 @@ const KINDS: [(Mode, Healing); 3] = [
     (Mode::Privileged, Healing::Remount),
 ];
 const TARGETS: [&str; 3] = ["a", "b", "c"];
-const FAULTS: [Fault; 14] = [
+const FAULTS: [Fault; 17] = [
     Fault::LaunchFails,
     Fault::SupervisorIsLost,
     Fault::UtilityExits,
@@ -31,6 +31,9 @@ const FAULTS: [Fault; 14] = [
     Fault::UnmountFails,
     Fault::FlushFails,
     Fault::FlushHangs,
+    Fault::SyncFails,
+    Fault::SyncHangs,
+    Fault::Stall,
     Fault::RelayDoesNotStart,
     Fault::UtilityIsUnfit,
 ];
@@ -95,17 +98,19 @@ proptest! {
     #[test]
     fn any_order_of_events_is_safe_and_converges(
         (mode, healing) in select(&KINDS[..]),
+        restart_after in prop::option::of(gap()),
         events in prop::collection::vec((event(), gap()), 1..40),
     ) {
         let mut host = Host::new(mode);
         host.world().healing = healing;
+        host.world().restart_after = restart_after.map(|it| it + Duration::from_secs(1));
         for (event, gap) in events {
             play(&mut host, event, gap);
             let health = format!("{:?}", host.health());
             prop_assert!(!health.contains(SECRET));
         }
 
-        // A utility that never mounts, and a bind that was left, both wait for one more remount.
+        // A utility that never mounts waits for one more remount.
         host.world().faults.clear();
         host.pass_seconds(60);
         host.world().relay = None;

@@ -92,6 +92,6 @@ fn losses_reach_the_user_also_at_the_unmount() {
     host.pass_seconds(1);
     assert_eq!(host.unpublish("a"), Ok(()));
     host.assert_said("/db");
-    assert_eq!(host.reasons(), ["FileLost", "FileLost", "VolumeUnmounted"]);
+    assert_eq!(host.reasons(), ["FileLost", "FlushCutShort", "FileLost", "VolumeUnmounted"]);
     host.assert_nothing_is_left();
 }

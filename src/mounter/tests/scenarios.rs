@@ -113,18 +113,33 @@ fn a_crash_loop_is_slowed_down() {
 }
 
 #[test]
-fn a_bind_that_stays_dead_keeps_its_anchor_for_the_next_healing() {
+fn a_bind_that_stays_dead_is_tried_again_and_only_then_counts_as_healed() {
     let host = Host::serving(Fuse);
     host.world().faults.insert(Fault::RemountLeavesBinds);
     host.world().end_utility(KILLED);
-    host.pass_seconds(10);
-    host.assert_said("a subPath stays dead");
+    host.pass_seconds(100);
+    assert_eq!(host.health(), Health::Impaired("a subPath stays dead; this is tried again".into()));
+    assert_eq!(host.reasons(), ["VolumeInterrupted", "HealingFailed"]);
     assert_eq!(host.world().anchors.len(), 2);
     assert!(host.world().waiting_calls.is_empty());
     host.world().faults.clear();
-    host.world().end_utility(KILLED);
-    host.pass_seconds(1);
+    host.pass_seconds(15);
     host.assert_whole();
+    assert_eq!((host.reasons(), host.world().starts), (vec!["VolumeHealed"], 2));
+}
+
+#[test]
+fn calls_wait_for_a_healing_that_cannot_look_at_the_consumers() {
+    let host = Host::serving(Fuse);
+    host.world().faults.insert(Fault::RemountFails);
+    host.world().end_utility(KILLED);
+    host.pass_seconds(50);
+    assert_eq!(host.reasons(), ["VolumeInterrupted", "HealingFailed"]);
+    assert_eq!(host.world().waiting_calls.len(), 1);
+    host.world().faults.clear();
+    host.pass_seconds(2);
+    host.assert_whole();
+    assert_eq!((host.reasons(), host.world().starts), (vec!["VolumeHealed"], 2));
 }
 
 #[test]
@@ -176,6 +191,10 @@ fn a_target_that_somebody_has_unmounted_is_no_success() {
 fn a_flush_that_fails_or_is_cut_short_is_reported() {
     for (fault, words) in [
         (Fault::FlushFails, "writes may be lost: the utility of Mounter m ended (exit status: 1)"),
+        (
+            Fault::SyncFails,
+            "writes may be lost: cannot write the kernel's cache back: input/output",
+        ),
         (Fault::FlushHangs, "writes may be lost: the utility was still running 30s after"),
     ] {
         let mut host = Host::serving(Fuse);
@@ -243,4 +262,43 @@ fn a_teardown_that_a_crash_cut_short_still_waits_for_the_flush() {
     host.pass_seconds(1);
     host.assert_nothing_is_left();
     assert!(!host.reasons().contains(&"FlushCutShort"));
+}
+
+#[test]
+fn a_flush_that_ended_while_the_host_was_down_is_judged_at_its_return() {
+    for (status, is_supervisor_lost, is_reported) in
+        [(0, false, false), (1 << 8, false, true), (0, true, true)]
+    {
+        let mut host = Host::serving(Fuse);
+        host.world().faults.insert(Fault::FlushHangs);
+        assert!(host.unpublish_within("a", Duration::from_secs(5)).is_err());
+        host.crash();
+        host.world().end_utility(status);
+        host.world().supervisor.take_if(|_| is_supervisor_lost);
+        host.restart();
+        host.pass_seconds(20);
+        host.assert_nothing_is_left();
+        assert_eq!(host.reasons().contains(&"FlushCutShort"), is_reported);
+    }
+}
+
+#[test]
+fn a_slow_sync_takes_nothing_from_the_utilitys_time() {
+    let mut host = Host::serving(Fuse);
+    host.world().faults.extend([Fault::SyncHangs, Fault::FlushHangs]);
+    assert!(host.unpublish_within("a", Duration::from_secs(59)).is_err());
+    host.world().end_utility(0);
+    host.pass_seconds(1);
+    host.assert_nothing_is_left();
+    assert_eq!(host.reasons(), ["VolumeUnmounted"]);
+}
+
+#[test]
+fn an_unmount_in_an_outage_is_no_flush() {
+    let mut host = Host::serving(Fuse);
+    host.world().faults.insert(Fault::UtilityExits);
+    host.world().end_utility(KILLED);
+    host.pass_seconds(1);
+    assert_eq!(host.unpublish("a"), Ok(()));
+    host.assert_said("writes may be lost: the utility had ended");
 }

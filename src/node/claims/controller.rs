@@ -20,7 +20,7 @@ use crate::manifest::{Key, Kind, Resource, selector};
 use crate::node::api_server::ApiServer;
 use crate::node::folder::NodeLifetime;
 use crate::node::local_node::Nodes;
-use crate::node::object::is_deleting;
+use crate::node::object::{has_driver, is_deleting};
 use crate::node::reservations::Reservations;
 use crate::node::retry::Retrier;
 use crate::node::waits::{Step, Waits};
@@ -137,7 +137,10 @@ impl ClaimController {
             () = deleted => {}
             () = bound => {}
         }
-        let waiting = self.waits.begin(&key, Step::Undo, &show_wait);
+        let volume = volume_of(&self.api.store, &current());
+        let step =
+            if volume.is_some_and(|it| !has_driver(&it)) { Step::Remove } else { Step::Undo };
+        let waiting = self.waits.begin(&key, step, &show_wait);
         tokio::select! {
             biased;
             () = self.waits.until_abandoned(&key) => {}

@@ -7,7 +7,7 @@ mod tests;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -36,7 +36,7 @@ use super::teardown_order::TeardownOrder;
 use super::workloads::{self, WorkloadController};
 use crate::csi::Trace;
 use crate::log::OrLog;
-use crate::manifest::Kind;
+use crate::manifest::{Kind, Resource};
 use crate::report;
 use crate::state::Root;
 use crate::volume::csi::Drivers;
@@ -105,6 +105,13 @@ impl Engine {
             reservations: reservations.clone(),
             drivers: drivers.clone(),
         };
+        let teardown_order = TeardownOrder {
+            store: store.clone(),
+            workers: workers.clone(),
+            providers: providers.clone(),
+            drivers: drivers.clone(),
+        };
+        let order = teardown_order.clone();
         Self {
             extra_mounts: Arc::new(ExtraMounts::new(
                 settings,
@@ -134,11 +141,12 @@ impl Engine {
                 network: Network::new(options.network, &folder),
                 start_limiter: StartLimiter::new(),
                 role,
+                has_work_left: Box::new(move |pod| order.serves_the_deleted(pod)),
             }),
             workloads: WorkloadController {
                 api: api.clone(),
                 nodes: nodes.clone(),
-                teardown_order: TeardownOrder { store, workers, providers, drivers },
+                teardown_order,
                 network: options.network,
                 lifetime: folder.lifetime,
             },
@@ -211,13 +219,15 @@ impl Engine {
 
     /// Starts to act on the objects, and goes on in the background.
     pub async fn start(self: &Arc<Self>) -> Result<()> {
-        self.start_with(self.orphans().collect().await?).await
+        let placeholders = self.orphans().collect().await?;
+        placeholders.into_iter().try_for_each(|pod| self.api.store.create(pod))?;
+        self.start_without_orphans().await
     }
 
-    /// As [`Self::start`], for a caller that has collected the orphans and chosen among them.
-    pub async fn start_with(self: &Arc<Self>, placeholders: Vec<Pod>) -> Result<()> {
+    /// As [`Self::start`], for a caller that deals with the orphans. It fails only if a driver
+    /// outside any pod is away, and has started all the same.
+    pub async fn start_without_orphans(self: &Arc<Self>) -> Result<()> {
         let (store, drivers) = (&self.api.store, &self.forecast.drivers);
-        placeholders.into_iter().try_for_each(|pod| store.create(pod))?;
         let external = self.extra_mounts.settings().csi_drivers;
         let registered = registration::add_external(drivers, &self.nodes, &external).await;
         let engine = self.clone();
@@ -247,6 +257,14 @@ impl Engine {
         self.claims.tend_new_claims();
         self.forecast.drivers.set_sidecars(sidecar::of_pods(&self.api.store, &self.nodes, &pods));
         due
+    }
+
+    /// Passes on the result of a wind-up that has left no pod. Otherwise it fails, as nothing may
+    /// be dismantled.
+    pub fn ensure_empty(&self, wound_up: Result<()>) -> Result<Result<()>> {
+        let Some(pod) = self.api.store.list::<Pod>().pop() else { return Ok(wound_up) };
+        let cause = wound_up.err().unwrap_or_else(|| anyhow!("{} is still there", pod.key()));
+        Err(anyhow!("{cause:#}. The node stays as it is, and `mountlet prune` can finish it later"))
     }
 
     /// Removes the mounts and the network. No pod may be running.

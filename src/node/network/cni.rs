@@ -86,9 +86,11 @@ impl Attachment {
 
     fn call(&self, command: &str, config: &Value, pin: &Path, mut input: &File) -> Result<Value> {
         let plugin = self.plugins.join(config["type"].as_str().unwrap_or_default());
-        input.set_len(0)?;
+        // The file keeps its block, as a full disk would give it no other.
+        let config = config.to_string();
         input.rewind()?;
-        input.write_all(config.to_string().as_bytes())?;
+        input.write_all(config.as_bytes())?;
+        input.set_len(config.len() as u64)?;
         input.rewind()?;
         let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
         let output = Command::new(&plugin)
@@ -129,11 +131,12 @@ pub fn delete(pod_dir: &Path, pin: &Path) -> Result<()> {
     {
         let pin =
             if pin.is_absolute() && mount::is_mount_point(pin)? { pin } else { Path::new("") };
-        attachment
-            .configs
-            .iter()
-            .rev()
-            .try_for_each(|config| attachment.call("DEL", config, pin, &input).map(drop))?;
+        for config in attachment.configs.iter().rev() {
+            // A plugin may trip over what an ADD that was cut short left in the namespace. That
+            // goes with the namespace, and the plugin can do the rest without.
+            let delete = |pin| attachment.call("DEL", config, pin, &input);
+            delete(pin).or_else(|_| delete(Path::new("")))?;
+        }
     }
     remove::tree(&record)
 }

@@ -2,8 +2,10 @@
 
 use std::future::pending;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use k8s_openapi::api::core::v1 as api;
 
 use super::{Failure, Worker, changed};
@@ -23,8 +25,24 @@ struct DiskLimit {
     bytes: i64,
 }
 
+impl DiskLimit {
+    /// Fails if a part could not be measured, unless the rest is too much already.
+    fn is_exceeded(&self) -> Result<bool> {
+        let (mut used, mut measured) = (0, Ok(false));
+        for tree in &self.trees {
+            // A container's layer goes with the container.
+            if let Err(error) = walk::add_disk_usage(tree, &mut used)
+                && tree.try_exists().unwrap_or(true)
+            {
+                measured = Err(error);
+            }
+        }
+        if used > self.bytes { Ok(true) } else { measured }
+    }
+}
+
 impl Worker {
-    pub(super) async fn enforce_limits(&self) -> Failure {
+    pub(super) async fn enforce_limits(self: &Arc<Self>) -> Failure {
         tokio::select! {
             failure = self.pass_deadline() => failure,
             failure = self.outgrow_disk() => failure,
@@ -49,7 +67,7 @@ impl Worker {
         }
     }
 
-    async fn outgrow_disk(&self) -> Failure {
+    async fn outgrow_disk(self: &Arc<Self>) -> Failure {
         let mut pauses = MEASUREMENTS;
         loop {
             pauses.sleep().await;
@@ -57,18 +75,21 @@ impl Worker {
             if limits.is_empty() {
                 return pending().await;
             }
-            let measure = move || {
-                let used = |limit: &DiskLimit| {
-                    limit.trees.iter().filter_map(|tree| walk::disk_usage(tree).ok()).sum::<i64>()
-                };
-                limits.into_iter().find(|limit| used(limit) > limit.bytes)
-            };
-            if let Ok(Some(limit)) = self.work.spawn_blocking(measure).await {
-                let message = format!(
-                    "it was evicted, as it uses more than the {} bytes of {}",
-                    limit.bytes, limit.what
-                );
-                return Failure { reason: "Evicted", message };
+            for limit in limits {
+                let (what, bytes) = (limit.what.clone(), limit.bytes);
+                match self.blocking(move |_| limit.is_exceeded()).await {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        let message = format!(
+                            "it was evicted, as it uses more than the {bytes} bytes of {what}"
+                        );
+                        return Failure { reason: "Evicted", message };
+                    }
+                    Err(error) => {
+                        let error = error.context(format!("{what} cannot be checked now"));
+                        self.context.api.events.warn(&self.key, "FailedMeasurement", error);
+                    }
+                }
             }
         }
     }

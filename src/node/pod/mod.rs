@@ -13,6 +13,7 @@ mod sandbox;
 mod status;
 mod stop;
 mod supervise;
+mod teardown;
 mod volumes;
 
 use std::collections::{BTreeMap, HashMap};
@@ -41,8 +42,7 @@ use super::scheduler::{self, Scheduler};
 use super::start_limiter::StartLimiter;
 use super::waits::{Step, Waits};
 use crate::container::Container;
-use crate::linux::{cgroup_lock, remove};
-use crate::log::OrLog;
+use crate::linux::cgroup_lock;
 use crate::manifest::{Key, Resource};
 use crate::state;
 use crate::volume::{self, Volume, Volumes, spec_of};
@@ -60,6 +60,8 @@ pub struct PodContext {
     pub network: Network,
     pub start_limiter: StartLimiter,
     pub role: Role,
+    /// Tells whether a pod has yet to undo a volume of a pod or a claim that is being deleted.
+    pub has_work_left: Box<dyn Fn(&Pod) -> bool + Send + Sync>,
 }
 
 /// The workers of a node, by their pod's uid.
@@ -145,28 +147,20 @@ impl Worker {
             self.publish_status();
             let failure = tokio::select! {
                 biased;
-                () = self.deleted() => None,
+                () = self.dismissed() => None,
                 failure = self.live() => failure,
             };
             Some(failure)
         };
-        self.work.wait().await;
+        self.stop(failure.is_some()).await;
         if let Some(failure) = failure {
-            self.stop_containers().await;
-            self.retry_undo(|| async { self.publish_end(failure.clone()) }).await;
+            self.undo(Step::Remove, || async { self.publish_end(failure.clone()) }).await;
         }
-        if !self.retry_undo(|| self.tear_down()).await {
-            self.give_up().await;
-        }
+        self.tear_down().await;
         self.context.scheduler.reservations.release(&self.uid);
         self.state.send_modify(|state| state.at_rest = true);
-
         self.deleted().await;
-        self.retry_undo(|| self.remove()).await;
-        // After an abandoned teardown, the object has to go all the same.
-        if self.stored().is_some() {
-            self.context.api.forget(&self.key).or_warn("remove the pod's object");
-        }
+        self.remove().await;
     }
 
     async fn deleted(&self) {
@@ -205,39 +199,6 @@ impl Worker {
     fn take_place(&self, node: &LocalNode) {
         self.node.get_or_init(|| node.context.clone());
         self.context.plugins.watch_if_needed(node, &self.pod());
-    }
-
-    async fn tear_down(self: &Arc<Self>) -> Result<()> {
-        let Some(volumes) = self.volumes() else { return Ok(()) };
-        self.clean_up_containers().await?;
-        let (dir, pin) = (self.dir(), self.network_pin());
-        let (volumes, network) =
-            tokio::join!(volumes.tear_down(), self.context.network.disconnect(&dir, &pin));
-        volumes.and(network)?;
-        self.blocking(|worker| sandbox::remove(&worker.memory())).await
-    }
-
-    /// Does what can be done without the drivers. The claims stay, as they may still be published.
-    async fn give_up(self: &Arc<Self>) {
-        self.context.waits.abandon(self.context.scheduler.reservations.claims_of(&self.uid));
-        let (dir, pin) = (self.dir(), self.network_pin());
-        self.context.network.disconnect(&dir, &pin).await.or_warn("disconnect the pod's network");
-        let removed = self.blocking(|worker| sandbox::remove(&worker.memory())).await;
-        removed.or_warn("remove the pod's namespaces");
-    }
-
-    async fn remove(self: &Arc<Self>) -> Result<()> {
-        self.blocking(|worker| remove::tree(&worker.dir())).await?;
-        self.context.api.forget(&self.key)
-    }
-
-    /// Retries a step of the pod's end. Returns false if that has been given up.
-    async fn retry_undo<F: Future<Output = Result<()>>>(&self, attempt: impl FnMut() -> F) -> bool {
-        tokio::select! {
-            biased;
-            () = self.retry(Step::Undo, "its volumes are being torn down", attempt) => true,
-            () = self.context.waits.until_abandoned(&self.key) => false,
-        }
     }
 
     async fn retry<T, F: Future<Output = Result<T>>>(
@@ -321,7 +282,7 @@ impl Worker {
 
     /// Returns the starts of a container that are on disk, oldest first.
     pub fn attempts(&self, name: &str) -> Vec<u32> {
-        let all = self.context.containers.starts_of(&self.uid).into_iter();
+        let all = self.context.containers.starts_of(&self.uid).into_iter().flatten();
         let mut numbers: Vec<u32> =
             all.filter(|(each, _)| each == name).map(|(_, number)| number).collect();
         numbers.sort_unstable();

@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tokio_util::task::TaskTracker;
 
 use super::Worker;
+use crate::mounter::Kill;
 use crate::node::object::has_finished;
 use crate::node::sidecar;
 use crate::node::waits::{Step, Wait};
@@ -36,6 +37,8 @@ pub struct State {
     /// In the order of their start. Controller sidecars, which are skipped, are not among them.
     pub containers: Vec<Tracked>,
     pub start_time: Time,
+    /// Set once its time to stop is over.
+    pub kill: Option<Kill>,
     pub at_rest: bool,
 }
 
@@ -89,6 +92,7 @@ impl State {
         Self {
             containers: containers.collect(),
             start_time: start_time.unwrap_or_else(store::now),
+            kill: None,
             at_rest: false,
         }
     }

@@ -26,13 +26,13 @@ impl Worker {
             let containers = &self.state.borrow().containers;
             (0..containers.len()).partition(|&index| containers[index].role == Role::Sidecar)
         };
-        join_all(others.into_iter().map(|index| self.stop(index, deadline))).await;
+        join_all(others.into_iter().map(|index| self.stop_container(index, deadline))).await;
         for index in sidecars.into_iter().rev() {
-            self.stop(index, deadline).await;
+            self.stop_container(index, deadline).await;
         }
     }
 
-    async fn stop(self: &Arc<Self>, index: usize, deadline: Option<Instant>) {
+    async fn stop_container(self: &Arc<Self>, index: usize, deadline: Option<Instant>) {
         let name = self.container_name(index);
         let Some(attempt) = self.attempts(&name).pop() else { return };
         if self.state.borrow().containers[index].concluded == Some(attempt) {
@@ -116,6 +116,27 @@ impl Worker {
             || role.has_failed()
     }
 
+    /// Returns when containers that are stopped now have all been sent SIGKILL.
+    pub(super) async fn grace_over(&self) {
+        let Some(deadline) = self.deadline(self.pod().metadata.deletion_grace_period_seconds)
+        else {
+            return;
+        };
+        tokio::select! {
+            () = sleep_until(deadline + LAST_CHANCE) => {}
+            () = self.grace_shortened() => {}
+        }
+    }
+
+    /// Returns the latest start of each container, where that is running or has yet to.
+    pub(super) fn unended_containers(&self) -> Vec<Container> {
+        let count = self.state.borrow().containers.len();
+        let latest = (0..count)
+            .map(|index| self.container_name(index))
+            .filter_map(|name| Some(self.container(&name, self.attempts(&name).pop()?)));
+        latest.filter(|container| container.status().end.is_none()).collect()
+    }
+
     /// Returns when a delete with a shorter grace period has run out.
     async fn grace_shortened(&self) {
         let mut desired = self.desired.subscribe();
@@ -135,7 +156,7 @@ impl Worker {
 
     /// Finishes what an error or a crash has left undone, before the volumes go.
     pub(super) async fn clean_up_containers(self: &Arc<Self>) -> Result<()> {
-        let all = self.context.containers.starts_of(&self.uid).into_iter();
+        let all = self.context.containers.starts_of(&self.uid)?.into_iter();
         let concluded = |(name, attempt): &(String, u32)| {
             let containers = &self.state.borrow().containers;
             containers

@@ -45,6 +45,7 @@ impl Worker {
             }
             let mut kill_within = None;
             if status.end.is_none() {
+                self.show_nested_mounts(&self.container_spec(index)).await;
                 self.set_running(index, attempt, &container, &status);
                 let running = container.clone();
                 // What stays is removed when the container ends.

@@ -10,12 +10,15 @@ use tokio::time::Instant;
 
 use super::Worker;
 use crate::backoff::Backoff;
+use crate::linux::path;
+use crate::log::OrLog;
 use crate::manifest::Kind;
+use crate::manifest::mounter::DRIVER;
 use crate::node::retry::BACKOFF;
 use crate::node::waits::Step;
 use crate::pending::is_missing;
 use crate::state::{self, Keep, record};
-use crate::volume::{Volume, Volumes};
+use crate::volume::{Volume, Volumes, csi};
 
 /// The pauses between repeated publishes: short at first, to show a driver's author the effect,
 /// and later at the kubelet's pace.
@@ -66,22 +69,44 @@ impl Worker {
         self.ready_volumes.lock().get(name).cloned()
     }
 
+    /// Has the driver look at each Mounter's volume in which a container has other mounts. It then
+    /// knows them, even if the kernel drops them in an outage while mountlet is down.
+    pub(super) async fn show_nested_mounts(&self, container: &api::Container) {
+        let Some(volumes) = self.volumes() else { return };
+        let mounts = || container.volume_mounts.iter().flatten();
+        let holds_another = |outer: &api::VolumeMount| {
+            let place = path::clean(&outer.mount_path);
+            mounts().any(|it| {
+                path::clean(&it.mount_path).parent().is_some_and(|it| it.starts_with(&place))
+            })
+        };
+        for volume in volumes.used() {
+            if mounts().any(|mount| mount.name == volume.name && holds_another(mount))
+                && volumes.driver_of(volume).as_deref() == Some(DRIVER)
+                && let Some(ready) = self.volume(&volume.name)
+            {
+                csi::ask_for_statistics(&volumes, &ready).await.or_debug("show nested mounts");
+            }
+        }
+    }
+
     pub(super) async fn keep_volumes_fresh(&self) -> Infallible {
         tokio::join!(self.follow_objects(), self.republish());
         std::future::pending().await
     }
 
     async fn follow_objects(&self) {
-        if !self.context.role.can_objects_change()
-            || !self.volumes().is_some_and(|volumes| volumes.has_projections())
-        {
-            return;
-        }
-        let mut objects = self.context.api.store.watch(&[Kind::ConfigMap, Kind::Secret]);
+        let keys = self.volumes().and_then(|volumes| volumes.projected_objects());
+        let Some(keys) = keys.filter(|_| self.context.role.can_objects_change()) else { return };
+        let store = &self.context.api.store;
+        let version =
+            |key| store.object(key).map(|it| (it.metadata().uid.clone(), it.metadata().generation));
+        let versions = || Vec::from_iter(keys.iter().map(version));
+        let mut objects = store.watch(&[Kind::ConfigMap, Kind::Secret]);
         let mut desired = self.desired.subscribe();
         let mut backoff = BACKOFF;
         while let Some(volumes) = self.volumes() {
-            let mut due = None;
+            let (written, mut due) = (versions(), None);
             match volumes.refresh().await {
                 Ok(()) => backoff.reset(),
                 Err(error) => {
@@ -91,8 +116,13 @@ impl Worker {
                     self.context.api.events.warn(&self.key, "FailedMount", error);
                 }
             }
+            let own_change = async {
+                while versions() == written && due.is_none_or(|due| Instant::now() < due) {
+                    objects.next_before(due).await;
+                }
+            };
             tokio::select! {
-                () = objects.next_before(due) => {}
+                () = own_change => {}
                 _ = desired.changed() => {}
             }
         }

@@ -17,7 +17,9 @@ use sha2::{Digest, Sha256};
 
 pub use drivers::{Controller, Drivers, RegisteredPlugin, Role, Sidecar};
 pub use provision::{PROVISIONED_BY, Provisioning, delete, may_have_happened};
-pub use publish::{Attempt, driver_at, publish_inline, publish_persistent, unpublish_all};
+pub use publish::{
+    Attempt, ask_for_statistics, driver_at, publish_inline, publish_persistent, unpublish_all,
+};
 
 use crate::csi::CallError;
 use crate::csi::wire::{self, Map, Mode, VolumeCapability};

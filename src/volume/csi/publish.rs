@@ -1,8 +1,9 @@
 //! NodePublishVolume and NodeUnpublishVolume: a volume's tie to one pod.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{CSIVolumeSource, PersistentVolume, SecretReference};
 use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,6 @@ use super::stage::{self, BLOCK_DIR, Staged};
 use super::{Access, NODE_TIMEOUT, PREFIX, RegisteredPlugin, failed, secrets, settings, sha256};
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
-use crate::manifest::mounter::DRIVER;
 use crate::manifest::{Key, Kind, Resource};
 use crate::pending::Awaited;
 use crate::volume::ownership::FsGroup;
@@ -19,6 +19,7 @@ use crate::volume::{Volume, Volumes, downward};
 use crate::{report, state};
 
 const VOL_DATA: &str = "vol_data.json";
+const STATISTICS_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attempt {
@@ -223,13 +224,7 @@ async fn publish(
         })
         .await?;
     }
-    let mut volume = Volume::ordinary(target, source.read_only);
-    if driver.name == DRIVER {
-        let asked = source.access.mount_flags.iter().flat_map(|flags| flags.split(','));
-        let flags = asked.filter(|flag| *flag == "noexec").chain(["nosuid", "nodev"]);
-        volume.restrictions = flags.map(String::from).collect();
-    }
-    Ok(volume)
+    Ok(Volume::ordinary(target, source.read_only))
 }
 
 fn vol_data(node: &str, source: &Source) -> VolData {
@@ -319,6 +314,18 @@ fn forget(folder: &Path, target: &Path) -> Result<()> {
 pub fn driver_at(folder: &Path) -> Option<String> {
     // The unpublish reports a record that cannot be read.
     Some(state::record::read::<VolData>(&folder.join(VOL_DATA), "").ok()??.driver_name)
+}
+
+/// Asks a driver for the statistics of a published volume, as the kubelet does once a minute.
+pub async fn ask_for_statistics(pod: &Volumes, volume: &Volume) -> Result<()> {
+    let node = &pod.node;
+    let record = node.files.locate(&volume.path).with_file_name(VOL_DATA);
+    let data = state::record::read::<VolData>(&record, "")?.context("it is not published")?;
+    let driver = node.drivers.get(&node.name, &data.driver_name)?;
+    let (volume_id, volume_path) = (data.volume_handle, driver.path(&node.files, &volume.path));
+    let request = wire::NodeGetVolumeStatsRequest { volume_id, volume_path, ..Default::default() };
+    let answer = driver.client.call(request, STATISTICS_TIMEOUT).await;
+    answer.map(drop).map_err(|error| failed(&driver.name, &error))
 }
 
 /// Undoes all that the pod's folder records. A volume that fails holds up no other.
