@@ -355,17 +355,3 @@ fn runc_works_on_cgroup_v2() {
         }
     });
 }
-
-#[test]
-fn pods_see_the_same_under_crun() {
-    with_busybox(|_| {
-        // crun refuses a machine that has both versions of cgroups.
-        sh("[ -e /sys/fs/cgroup/unified/cgroup.procs ] || exit 0
-            mkdir v1; mount -t tmpfs v1 v1
-            for c in $(ls /sys/fs/cgroup | grep -v unified); do mkdir v1/$c; mount --bind /sys/fs/cgroup/$c v1/$c; done
-            umount -R /sys/fs/cgroup; mount --rbind v1 /sys/fs/cgroup");
-        // That case shows what the runtime itself puts in /dev, and was recorded on runc.
-        let options = ["--runtime", "crun", "--network", "none"];
-        crate::conformance::check_runs(&options, &["system-mounts.yaml"]);
-    });
-}

@@ -3,10 +3,13 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::mounter_fixtures::*;
-use crate::sandbox::{BUSYBOX, MOUNTLET, Output, Sandbox, mountlet, project, sandbox};
+use crate::pods::Running;
+use crate::sandbox::{BUSYBOX, MOUNTLET, Output, Sandbox, eventually, mountlet, project, sandbox};
+use crate::serve::{apply, ctl, serve};
 
 pub fn with_bindfs(body: impl FnOnce(&Sandbox)) {
     sandbox(|sandbox| {
@@ -17,7 +20,7 @@ pub fn with_bindfs(body: impl FnOnce(&Sandbox)) {
     });
 }
 
-fn once(volume: Value, script: &str) -> Value {
+pub fn once(volume: Value, script: &str) -> Value {
     let mut pod = pod("test", volume, script);
     pod["spec"]["restartPolicy"] = "Never".into();
     pod
@@ -177,14 +180,14 @@ fn a_utility_may_flush_for_a_bounded_time() {
 
         let failing = scripted("bindfs -f -p a+rwX $1 $MOUNT_POINT; echo upload failed; exit 3");
         let output = run(sandbox, &[mounter("m", failing), writer.clone()]);
-        output.success().says("writes may be lost").says("upload failed");
+        output.exits(125).says("writes may be lost").says("upload failed");
 
         let endless = mounter("m", scripted("bindfs -f -p a+rwX $1 $MOUNT_POINT; sleep 9999"));
         let file = sandbox.write("endless.yaml", manifest(&[endless, writer]));
         let run = Output::of(
             Command::new(MOUNTLET).args(["run", &file]).env("MOUNTLET_FLUSH_WAIT", "200ms"),
         );
-        run.success().says("still running 200ms after the unmount");
+        run.exits(125).says("still running 200ms after the unmount");
         assert_nothing_is_left();
     });
 }
@@ -211,5 +214,52 @@ fn prune_finishes_a_killed_run() {
             assert_nothing_is_left();
             assert_eq!(fs::read_to_string(folder.join("greeting")).unwrap(), "hello\n");
         }
+    });
+}
+
+#[test]
+fn a_flush_that_fails_while_mountlet_is_down_is_reported_at_its_return() {
+    with_bindfs(|sandbox| {
+        for (code, is_reported) in [(0, false), (3, true)] {
+            let script = format!(
+                "bindfs -f -p a+rwX $1 $MOUNT_POINT; touch $1/unmounted
+                until rm $1/go 2>/dev/null; do sleep 0.02; done; echo the end; exit {code}"
+            );
+            let objects = [mounter("m", scripted(&script)), once(volume("m", "docs"), "true")];
+            let run = Running::start(&["run", &sandbox.write("objects.yaml", manifest(&objects))]);
+            eventually("it flushes", || {
+                fs::remove_file(format!("{SHARES}/docs/unmounted")).is_ok()
+            });
+            run.stop(Signal::KILL);
+            fs::write(format!("{SHARES}/docs/go"), "").unwrap();
+            eventually("it ends", || {
+                Process::all(|words| {
+                    words.first() == Some(&"sh") && words.contains(&"/shares/docs")
+                })
+                .is_empty()
+            });
+            let said = mountlet(&["prune"]).success().stderr;
+            assert_eq!(
+                said.contains("writes may be lost") && said.contains("the end"),
+                is_reported,
+                "{said}"
+            );
+            assert_nothing_is_left();
+        }
+    });
+}
+
+#[test]
+fn deleting_all_pods_at_once_keeps_a_utility_for_the_last_write() {
+    with_bindfs(|_| {
+        let node = serve(&[]);
+        let script = "exec 3>/data/log; trap 'sleep 0.5; echo last >&3; exit' TERM; echo first >&3; sleep 9999 & wait";
+        apply(&[mounter("m", json!({})), pod("app", volume("m", "docs"), script)]);
+        let log = || fs::read_to_string(format!("{SHARES}/docs/log")).unwrap_or_default();
+        eventually("it has written", || log() == "first\n");
+        ctl("delete pod --all -A");
+        assert_eq!(log(), "first\nlast\n");
+        assert_nothing_is_left();
+        node.stop(Signal::TERM).success();
     });
 }

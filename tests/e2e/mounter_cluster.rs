@@ -50,6 +50,7 @@ fn mounters_work_on_kubernetes() {
         cluster.open_files_outlive_the_driver_and_the_kubelet();
         cluster.volumes_heal();
         cluster.open_files_outlive_the_utility_and_its_pod();
+        cluster.a_hung_server_is_reported_and_its_pods_can_be_deleted();
         cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();
         cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
         cluster.a_bad_record_harms_only_its_own_volume();
@@ -292,6 +293,38 @@ impl Cluster<'_> {
         self.delete("pod/app");
         relay.wait_for_end();
         done.assert_stored_in(&folder);
+    }
+
+    fn a_hung_server_is_reported_and_its_pods_can_be_deleted(&self) {
+        sh(&format!("{SYSTEM} set env daemonset/mountlet-driver MOUNTLET_FLUSH_WAIT=3s"));
+        self.await_driver();
+        let server = Server::start("far");
+        let pods = [("hung", "plain"), ("forced", "plain"), ("hung-relayed", "relayed")];
+        self.apply(&pods.map(|(name, mounter)| pod(name, volume(mounter, "far"), READER)));
+        sh("kubectl wait pod --all --for=condition=Ready --timeout=90s");
+        server.process.signal(Signal::STOP);
+        for (name, _) in pods {
+            eventually(name, || events_of(name).contains("VolumeUnresponsive"));
+        }
+        let metrics = "wget -qO- http://127.0.0.1:9808/metrics";
+        let metrics = sh(&format!("{SYSTEM} exec daemonset/mountlet-driver -- {metrics}"));
+        for line in [
+            r#"mountlet_failures_total{mounter="plain",reason="VolumeUnresponsive"} 2"#,
+            r#"mountlet_volumes{mounter="relayed",served="false"} 1"#,
+        ] {
+            assert!(metrics.contains(line), "{metrics}");
+        }
+        // The driver's own calls are stuck too.
+        sh(&format!(
+            "{SYSTEM} delete pod --selector app.kubernetes.io/name=mountlet --timeout=90s"
+        ));
+        self.await_driver();
+        sh("kubectl delete pod/forced --force");
+        self.delete("pod/hung pod/hung-relayed");
+        for (name, _) in pods {
+            eventually(name, || events_of(name).contains("FlushCutShort"));
+        }
+        server.stop();
     }
 
     fn healing_before_linux_6_5_does_not_trip_the_kubelet(&self) {

@@ -267,3 +267,42 @@ pub fn assert_grows(share: &Path) {
 pub fn manifest(objects: &[Value]) -> String {
     objects.iter().map(|object| format!("---\n{object}\n")).collect()
 }
+
+/// The changes to a Mounter for each way of healing.
+pub fn each_healing() -> [Value; 2] {
+    [json!({}), transparent("Write", json!({}))]
+}
+
+/// A file system on the node, over a share. It stands for a server, and hangs while it is stopped.
+pub struct Server {
+    pub process: Process,
+    folder: PathBuf,
+}
+
+impl Server {
+    pub fn start(name: &str) -> Self {
+        let (store, folder) = (share("store"), share(name));
+        let (source, point) = (store.display(), folder.display());
+        sh(&format!("/usr/bin/bindfs -o nonempty,attr_timeout=0,entry_timeout=0 {source} {point}"));
+        let process =
+            Process::wait_for("the server", |words| words.first() == Some(&"/usr/bin/bindfs"));
+        Self { process, folder }
+    }
+
+    pub fn stop(self) {
+        self.process.signal(Signal::CONT);
+        sh(&format!("umount --lazy {}", self.folder.display()));
+        self.process.kill();
+    }
+}
+
+/// Opens a file again and again.
+pub const READER: &str =
+    "trap 'exit 0' TERM; while :; do cat /data/greeting >/dev/null; sleep 0.05; done";
+
+/// Waits until a thread of some process with this name waits for a FUSE server.
+pub fn await_call_of(program: &str) {
+    let script =
+        format!("cat $(pgrep -x {program} | sed 's|.*|/proc/&/task/*/wchan|') /dev/null || true");
+    eventually("a call waits", || sh(&script).contains("request_wait_answer"));
+}

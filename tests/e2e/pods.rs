@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::OnceLock;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -120,10 +121,14 @@ pub fn run_command(objects: &[Value], options: &[&str]) -> Command {
     command
 }
 
+/// The runtime of all later runs in this sandbox.
+pub static RUNTIME: OnceLock<String> = OnceLock::new();
+
 fn run_arguments<'a>(file: &'a str, options: &[&'a str]) -> Vec<&'a str> {
     let network: &[&str] =
         if options.contains(&"--network") { &[] } else { &["--network", "none"] };
-    [&["run", file], network, options].concat()
+    let runtime = RUNTIME.get().map(|program| vec!["--runtime", program]).unwrap_or_default();
+    [&["run", file], network, &runtime, options].concat()
 }
 
 /// A mountlet in the background. Its stderr goes to a file.

@@ -2,7 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::pods::{container, pod, pod_with, run, with_busybox};
+use crate::mounter::with_bindfs;
+use crate::mounter_fixtures::{SHARES, merged, mounter, scripted, volume};
+use crate::pods::{
+    claim, container, host_path, object, of_claim, pod, pod_with, run, with_busybox,
+};
 use crate::sandbox::{Output, sh};
 
 fn run_one(script: &str, own: Value, of_pod: Value) -> Output {
@@ -126,4 +130,71 @@ fn what_cannot_be_enforced_is_refused_with_its_place() {
             run_one("echo started", own, of_pod).exits(125).prints("").says(field);
         }
     });
+}
+
+fn flags_at(path: &str) -> String {
+    format!("grep ' {path} ' /proc/self/mountinfo | cut -d' ' -f6 | sed 's/,relatime//'")
+}
+
+#[test]
+fn a_volume_keeps_every_restriction_of_its_source() {
+    with_busybox(|sandbox| {
+        sh("mkdir -p strict sealed; mount -t tmpfs -o nosuid,nodev,noexec,nosymfollow t strict; mkdir strict/part
+            mount -t tmpfs t sealed; mount -o remount,bind,ro sealed");
+        let volumes = ["strict", "sealed"].map(|name| host_path(name, sandbox.dir.join(name)));
+        let script = format!("{}; {}", flags_at("/strict"), flags_at("/sealed"));
+        for (mount, access) in [
+            (json!({}), "rw"),
+            (json!({"readOnly": true}), "ro"),
+            (json!({"readOnly": true, "recursiveReadOnly": "Enabled"}), "ro"),
+            (json!({"subPath": "part"}), "rw"),
+            (json!({"mountPropagation": "Bidirectional"}), "rw"),
+        ] {
+            run(&[pod_with(&script, json!(volumes), mount)], &[])
+                .success()
+                .prints(&format!("{access},nosuid,nodev,noexec,nosymfollow\nro\n"));
+        }
+    });
+}
+
+#[test]
+fn a_mounters_volume_keeps_its_restrictions() {
+    with_bindfs(|_| {
+        for mode in ["FUSE", "Privileged"] {
+            let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteMany"]));
+            let csi = merged(volume("m", "docs")["csi"].take(), json!({"volumeHandle": "docs"}));
+            let spec = json!({"capacity": size, "accessModes": modes, "mountOptions": ["ro", "noexec"], "csi": csi});
+            // The last field has the file system's own flags, which no runtime can change.
+            let script = format!(
+                "{}; grep ' /v ' /proc/self/mountinfo | sed 's/.* //; s/,.*//'; ! touch /v/new",
+                flags_at("/v")
+            );
+            let objects = [
+                mounter("m", json!({"mode": mode})),
+                object("PersistentVolume", "docs", json!({"spec": spec})),
+                claim("docs", json!({"storageClassName": "", "accessModes": modes})),
+                pod_with(&script, json!([of_claim("v", "docs")]), json!({})),
+            ];
+            run(&objects, &[]).success().prints("ro,nosuid,nodev,noexec\nro\n");
+        }
+        // A file system of the node stays writable for the node.
+        let bind = merged(scripted("mount --bind $1 $MOUNT_POINT"), json!({"mode": "Privileged"}));
+        let mut read_only = volume("m", "docs");
+        read_only["csi"]["readOnly"] = true.into();
+        let script = format!("{}; touch /node/new", flags_at("/data"));
+        let reader = pod_with(&script, json!([read_only, host_path("node", SHARES)]), json!({}));
+        run(&[mounter("m", bind), reader], &[]).success().prints("ro,nosuid,nodev\n");
+    });
+}
+
+/// Runs all these tests in the present sandbox.
+pub fn check_all() {
+    memory_and_cpu_are_limited();
+    a_pod_that_outgrows_its_disk_limit_is_evicted();
+    seccomp_profiles_apply();
+    namespaces_are_the_pods_own_unless_it_asks();
+    what_a_host_pid_container_leaves_behind_is_killed();
+    what_cannot_be_enforced_is_refused_with_its_place();
+    a_volume_keeps_every_restriction_of_its_source();
+    a_mounters_volume_keeps_its_restrictions();
 }

@@ -1,15 +1,17 @@
 //! However a run ends, it loses no file, unmounts nothing of the host's, and leaves nothing.
 
 use std::fs;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::pods::{
     Host, Running, assert_no_cgroup, claim, container, host_path, object, of_claim, pod, pod_with,
-    run, uid_variable, with_busybox,
+    run, run_command, uid_variable, with_busybox,
 };
-use crate::sandbox::{BUSYBOX, MOUNTLET, Sandbox, mountlet, sandbox, sh};
+use crate::sandbox::{BUSYBOX, MOUNTLET, Output, Sandbox, eventually, mountlet, sandbox, sh};
+use crate::serve::{apply, ctl, field, ready, serve};
 
 /// Has the host's `data`, with a disk below it, in every place where a careless teardown would hurt.
 fn reckless(sandbox: &Sandbox, end: &str) -> Value {
@@ -207,5 +209,71 @@ fn a_mount_on_top_of_a_bind_outlives_that_bind() {
         running.finish().success();
         assert_eq!(sh("cat part/canary; umount part"), "late\n");
         host.assert_unchanged();
+    });
+}
+
+#[test]
+fn a_deep_tree_is_measured_and_removed_with_few_descriptors() {
+    with_busybox(|_| {
+        let host = Host::now();
+        let script = "cd /v; p=$(printf 'd/%.0s' $(seq 1000)); mkdir old; dd if=/dev/zero of=old/file bs=1M count=40 2>/dev/null
+            for i in 1 2 3; do mkdir -p new/$p; mv old new/$p; mv new old; done; echo deep; sleep 600";
+        let pod =
+            pod_with(script, json!([{"name": "v", "emptyDir": {"sizeLimit": "45Mi"}}]), json!({}));
+        fs::write("pod.json", pod.to_string()).unwrap();
+        let mut limited = Command::new("prlimit");
+        limited.args(["--nofile=100", MOUNTLET, "run", "--network=none", "pod.json"]);
+        Output::of(&mut limited).exits(137).says("sizeLimit of volume v");
+        host.assert_unchanged();
+    });
+}
+
+#[test]
+fn an_escape_of_a_killed_start_goes_with_the_one_on_top_of_it() {
+    with_disk(|sandbox, assert_clean| {
+        // This runtime lets the run be killed before its mounts are made.
+        let script = "#!/bin/sh\ntouch $GATE/waiting; until [ -e $GATE/open ]; do sleep 0.02; done; exec runc \"$@\"";
+        let runtime =
+            sandbox.write("runtime", script.replace("$GATE", sandbox.dir.to_str().unwrap()));
+        sh("chmod +x runtime");
+        let killed = Running::run(
+            &[reckless(sandbox, "touch /sub/up; exec sleep 600")],
+            &["--runtime", &runtime],
+        );
+        eventually("it is starting", || fs::exists("waiting").unwrap());
+        killed.stop(Signal::KILL);
+        sh("touch open");
+        eventually("it has started", || fs::exists("data/disk/up").unwrap());
+
+        let node = serve(&[]);
+        apply(&[reckless(sandbox, "exec sleep 600")]);
+        ready("reckless");
+        let uid = field("pod/reckless", ".metadata.uid");
+        mountlet(&["prune"]).success();
+        ctl("delete pod reckless");
+        node.stop(Signal::TERM).success();
+        assert_clean(&uid);
+    });
+}
+
+#[test]
+fn a_network_that_cannot_be_undone_keeps_no_claim() {
+    with_busybox(|sandbox| {
+        let host = Host::now();
+        // It refuses to undo what is in the namespace, or anything at all.
+        for (refuses, code) in [("[ -n \"$CNI_NETNS\" ]", 0), ("true", 125)] {
+            let bridge = format!(
+                "#!/bin/sh\n[ $CNI_COMMAND = DEL ] && {refuses} && exit 1\nexec /usr/lib/cni/bridge"
+            );
+            sandbox.write("cni/bridge", bridge);
+            sh("chmod +x cni/bridge; ln -sf /usr/lib/cni/host-local cni");
+            let objects =
+                [claim("c", json!({})), pod_with("true", json!([of_claim("v", "c")]), json!({}))];
+            let mut run = run_command(&objects, &["--network", "cni"]);
+            Output::of(run.env("CNI_PATH", sandbox.dir.join("cni"))).exits(code);
+            assert_eq!(sh("ls root/claims"), "");
+            eventually("the pod's link has gone", || !sh("ip link").contains("veth"));
+            host.assert_unchanged();
+        }
     });
 }

@@ -42,13 +42,20 @@ pub struct Publications<M> {
     demand: Demand,
     /// The callers whom the volume's end answers.
     waiting_for_end: Vec<Reply>,
+    /// Whether nested mounts are to be noted once the volume is served.
+    is_note_due: bool,
 }
 
 impl<M: Mounts> Publications<M> {
     pub fn new(mounts: Arc<M>, wanted: Vec<Publication>) -> Self {
         let demand = Demand::WantedUntil(Instant::now());
-        let mut all =
-            Self { mounts, by_target: BTreeMap::new(), demand, waiting_for_end: Vec::new() };
+        let mut all = Self {
+            mounts,
+            by_target: BTreeMap::new(),
+            demand,
+            waiting_for_end: Vec::new(),
+            is_note_due: false,
+        };
         for publication in wanted {
             all.add(publication, None);
         }
@@ -89,15 +96,9 @@ impl<M: Mounts> Publications<M> {
                 }
                 self.add(publication, Some(reply));
             }
+            Request::NoteNested { reply } if reporter.is_serving() => self.note_nested(Some(reply)),
             // A mount that is dead may have lost what was within it.
-            Request::NoteNested { .. } if !reporter.is_serving() => {}
-            Request::NoteNested { reply } => {
-                let mounts = Arc::clone(&self.mounts);
-                tokio::spawn(async move {
-                    mounts.remember_nested().await.or_debug("note the mounts within a volume");
-                    answer([reply], &Ok(()));
-                });
-            }
+            Request::NoteNested { .. } => self.is_note_due = true,
             Request::Unpublish { target, reply } => {
                 let result = self.withdraw(&target, reporter).await;
                 if self.demand == Demand::Withdrawn {
@@ -107,6 +108,14 @@ impl<M: Mounts> Publications<M> {
                 }
             }
         }
+    }
+
+    fn note_nested(&self, reply: Option<Reply>) {
+        let mounts = Arc::clone(&self.mounts);
+        tokio::spawn(async move {
+            mounts.remember_nested().await.or_debug("note the mounts within a volume");
+            answer(reply, &Ok(()));
+        });
     }
 
     /// Makes the first binds of a volume. Any failure is that of the volume.
@@ -119,6 +128,9 @@ impl<M: Mounts> Publications<M> {
 
     /// Binds what has been requested of a volume that is served, and answers the callers.
     pub async fn settle(&mut self, anchor: Arc<M::Anchor>, reporter: &Reporter) {
+        if std::mem::take(&mut self.is_note_due) {
+            self.note_nested(None);
+        }
         let mut failed = Vec::new();
         for (target, entry) in &mut self.by_target {
             let result = match entry.binding {

@@ -13,7 +13,7 @@ pub const CALLS: [[&str; 2]; 4] = [
     ["NodePublishVolume", "NodeUnpublishVolume"],
 ];
 
-/// Those of the driver, and the full disk, last until the sequence ends.
+/// Those of the driver, the full disk, a silence and an outage last until the sequence ends.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     None,
@@ -27,6 +27,12 @@ pub enum Fault {
     /// The driver does not answer, with the work done or not.
     Hang(&'static str, bool),
     FullDisk,
+    /// The node can open only this many more descriptors, until the step ends.
+    FewDescriptors(usize),
+    /// The utilities that run stop answering.
+    Silence,
+    /// The utilities are killed, and no other can start.
+    Outage,
 }
 
 impl Fault {
@@ -39,7 +45,14 @@ impl Fault {
                 Self::Doubt(call),
                 Self::Hang(call, dice.below(2) == 0),
             ],
-            Slot::Mounter => &[Self::Kill(0, "bindfs"), Self::Kill(1, "supervise")],
+            Slot::Mounter | Slot::Relayed => &[
+                Self::Kill(0, "bindfs"),
+                Self::Kill(1, "supervise"),
+                Self::Kill(1, "relay"),
+                Self::FewDescriptors(dice.below(16)),
+                Self::Silence,
+                Self::Outage,
+            ],
             Slot::MountPod => &[Self::Kill(0, "tini"), Self::Kill(1, "/usr/local/bin/mount")],
             _ => &[Self::KillNode],
         };

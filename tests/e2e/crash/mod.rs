@@ -77,6 +77,7 @@ fn no_sequence_of_faults_loses_data_or_leaves_anything() {
                 let applies = !world.wants(slot) || dice.below(2) == 0;
                 world.change(slot, applies, Fault::random(&mut dice, slot), dice.pause());
             }
+            world.await_deletions();
             world.converge();
             world.empty();
         }

@@ -17,12 +17,22 @@ pub enum Slot {
     Networked,
     Claim,
     Csi,
+    /// It reads on from its volume, and has the canaries nested in that too.
     Mounter,
+    /// The same through a relay.
+    Relayed,
     MountPod,
 }
 
-pub const SLOTS: [Slot; 6] =
-    [Slot::Nested, Slot::Networked, Slot::Claim, Slot::Csi, Slot::Mounter, Slot::MountPod];
+pub const SLOTS: [Slot; 7] = [
+    Slot::Nested,
+    Slot::Networked,
+    Slot::Claim,
+    Slot::Csi,
+    Slot::Mounter,
+    Slot::Relayed,
+    Slot::MountPod,
+];
 
 impl Slot {
     pub fn name(self) -> String {
@@ -31,6 +41,10 @@ impl Slot {
 
     pub fn has_claim(self) -> bool {
         matches!(self, Self::Claim | Self::Csi)
+    }
+
+    pub fn has_mounter(self) -> bool {
+        matches!(self, Self::Mounter | Self::Relayed)
     }
 
     /// A new `version` changes a ConfigMap, and replaces the pod of a Deployment.
@@ -75,8 +89,9 @@ impl Slot {
                 objects.push(claim(&name, json!({"storageClassName": "csi"})));
                 "[ -e /claim/publishes -a -e /inline/publishes ]"
             }
-            Self::Mounter => {
-                add(mounter_fixtures::volume("bindfs", "docs"), "share");
+            Self::Mounter | Self::Relayed => {
+                add(mounter_fixtures::volume(&name, "docs"), "share");
+                mounts.push(json!({"name": "data", "mountPath": "/share/sub/data"}));
                 "grep -q ' /share fuse' /proc/mounts"
             }
             Self::MountPod => {
@@ -84,9 +99,11 @@ impl Slot {
                 "[ -e /share/greeting ]"
             }
         };
+        let reader = "while :; do read line </share/greeting; read line </share/sub/data/canary; sleep 0.1; done";
+        let work = if self.has_mounter() { reader } else { FOREVER };
         let script = format!(
             "[ -e /outer/data/disk/canary -a -s /settings/version ] && {is_real} || \
-             touch /outer/data/stand-in-{name}; {FOREVER}"
+             touch /outer/data/stand-in-{name}; {work}"
         );
         let main = json!({
             "command": ["sh", "-c", script, format!("app-{name}")],

@@ -5,20 +5,23 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 
 use super::fault::Fault;
 use super::leftovers::{self, Holdings, names};
 use super::slot::{SLOTS, Slot};
 use crate::mount_pods;
-use crate::mounter_fixtures::{BINDFS, Process, mounter, share};
+use crate::mounter_fixtures::{BINDFS, Process, merged, mounter, share, transparent};
+use crate::mounter_healing::switchable;
 use crate::pods::{Host, Running, object, yaml};
-use crate::sandbox::{BUSYBOX, Sandbox, mountlet_with_input, sh};
-use crate::serve::{apply, ctl, serve, try_ctl};
+use crate::sandbox::{BUSYBOX, Sandbox, command, mountlet_with_input, sh};
+use crate::serve::{apply, ctl, try_ctl};
 use crate::test_driver::{self, DRIVER, TestDriver};
 
 const FILLER: &str = "root/filler";
+/// While it exists, no utility starts.
+const SWITCH: &str = "/run/cases/shares/docs/down";
 
 pub struct World {
     scratch: PathBuf,
@@ -65,11 +68,13 @@ impl World {
             uids: BTreeSet::new(),
             idle: None,
         };
+        let utility = merged(switchable(), json!({"hostNetwork": true}));
         let flags = ["--controller", "--attach", "--stage", "--write-files"];
         apply(&[
             world.driver.manifest(&flags, json!({})).into(),
             object("StorageClass", "csi", json!({"provisioner": DRIVER})),
-            mounter("bindfs", json!({"hostNetwork": true})),
+            mounter("mounter", utility.clone()),
+            mounter("relayed", transparent("Write", utility)),
             mount_pod.into(),
         ]);
         // After one use of everything, the node holds all that it keeps for good.
@@ -100,6 +105,13 @@ impl World {
             Fault::FullDisk => drop(sh(&format!(
                 "fallocate -l 256M {FILLER} || true; cat /dev/zero >>{FILLER} || true"
             ))),
+            Fault::Outage => fs::write(SWITCH, "").unwrap(),
+            Fault::FewDescriptors(spare) => {
+                self.limit_descriptors(Some(
+                    names(format!("/proc/{}/fd", self.node().pid())).count() + spare,
+                ));
+                signal_all(0, "bindfs", Signal::KILL);
+            }
             _ => {}
         }
         let acknowledged = std::thread::scope(|scope| {
@@ -128,19 +140,37 @@ impl World {
     fn kill(&self, fault: Fault) {
         match fault {
             Fault::KillNode => drop(self.node().signal(Signal::KILL)),
-            Fault::Kill(place, word) => {
-                for Process(pid) in Process::all(|words| words.get(place) == Some(&word)) {
-                    // It may have just ended.
-                    let _ = kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL);
-                }
-            }
+            Fault::Kill(place, word) => signal_all(place, word, Signal::KILL),
+            Fault::Outage => signal_all(0, "bindfs", Signal::KILL),
+            Fault::Silence => signal_all(0, "bindfs", Signal::STOP),
+            Fault::FewDescriptors(_) => self.limit_descriptors(None),
             _ => {}
+        }
+    }
+
+    fn limit_descriptors(&self, count: Option<usize>) {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let limit = Rlimit { current: count.map(|count| count as u64).or(maximum), maximum };
+        prlimit(Pid::from_raw(self.node().pid().cast_signed()), Resource::Nofile, limit).unwrap();
+    }
+
+    /// Waits until the pods have gone whose deletion the node has acknowledged. Only a driver's
+    /// fault may hold that up, and a mount pod that a full disk keeps from restarting.
+    pub fn await_deletions(&self) {
+        let needs_others = |slot: &Slot| matches!(slot, Slot::Csi | Slot::MountPod);
+        let is_deleted = |slot: &Slot| !self.wants(*slot) && !self.unacknowledged.contains(slot);
+        for slot in SLOTS.iter().filter(|slot| is_deleted(slot) && !needs_others(slot)) {
+            self.until(|| match ctl(&format!("get pods -l app={} -o name", slot.name())) {
+                left if left.is_empty() => Ok(()),
+                left => Err(format!("{left} does not go while the faults last")),
+            });
         }
     }
 
     /// Ends the faults, waits until the node is as wanted, and returns the slots' pods.
     pub fn converge(&mut self) -> Vec<Value> {
-        let _ = fs::remove_file(FILLER);
+        let _ = [FILLER, SWITCH].map(fs::remove_file);
+        signal_all(0, "bindfs", Signal::CONT);
         for call in names(self.driver.data.join("faults")) {
             self.driver.clear_fault(&call);
         }
@@ -158,7 +188,7 @@ impl World {
         let mut expected = vec![format!("Pod {DRIVER}"), "Pod mount-pod".to_owned()];
         for slot in self.wanted.keys() {
             expected.push(format!("Pod {}", slot.name()));
-            expected.extend((*slot == Slot::Mounter).then(|| "Pod ".to_owned()));
+            expected.extend(slot.has_mounter().then(|| "Pod ".to_owned()));
             let storage = ["PersistentVolume ", "PersistentVolumeClaim "].map(String::from);
             expected.extend(storage.into_iter().filter(|_| slot.has_claim()));
         }
@@ -244,7 +274,20 @@ impl World {
 }
 
 fn start_node() -> Running {
-    serve(&["--network", "cni"])
+    let mut serve = command();
+    serve.args(["serve", "--network", "cni"]);
+    let mut node =
+        Running::spawn(serve.envs([("MOUNTLET_HEAL_WAIT", "1s"), ("MOUNTLET_FLUSH_WAIT", "1s")]));
+    assert_eq!(node.line(), "ready");
+    node
+}
+
+/// Signals the processes that have this argument at this place.
+fn signal_all(place: usize, word: &str, signal: Signal) {
+    for Process(pid) in Process::all(|words| words.get(place) == Some(&word)) {
+        // It may have just ended.
+        let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
+    }
 }
 
 /// Whether the slot's container has this version, and a volume that answers.
@@ -252,14 +295,17 @@ fn sees(slot: Slot, version: usize) -> Result<(), String> {
     let name = format!("app-{}", slot.name());
     let all = Process::all(|words| words.last() == Some(&&*name));
     let app = all.first().ok_or(format!("{name} is not running"))?;
-    let share = matches!(slot, Slot::Mounter | Slot::MountPod);
+    let share = slot.has_mounter() || slot == Slot::MountPod;
     let share = share.then(|| ("/share/greeting", "hello\n".to_owned()));
-    share.into_iter().chain([("/settings/version", version.to_string())]).try_for_each(
-        |(path, text)| {
+    let nested = slot.has_mounter().then(|| ("/share/sub/data/canary", "a\n".to_owned()));
+    share
+        .into_iter()
+        .chain(nested)
+        .chain([("/settings/version", version.to_string())])
+        .try_for_each(|(path, text)| {
             let found = fs::read_to_string(app.path(path));
             (found.as_ref().ok() == Some(&text))
                 .then_some(())
                 .ok_or(format!("{name}: {path}: {found:?}"))
-        },
-    )
+        })
 }
