@@ -1,6 +1,6 @@
 //! Reads what the monitor wrote. `embedded/log.rs` describes the format.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::net::UnixStream;
@@ -84,24 +84,33 @@ struct Position {
     offset: u64,
 }
 
-impl Position {
-    fn end_of(dir: &Path) -> Self {
-        let segment = segments(dir).max().unwrap_or(0);
-        Self { segment, offset: length_of(dir, segment).unwrap_or(0) }
+/// A container's log files as they were at one moment. They are open, so rotation cannot take them.
+struct Snapshot {
+    /// Each segment's file and length.
+    files: BTreeMap<u64, (File, u64)>,
+}
+
+impl Snapshot {
+    fn of(dir: &Path) -> Self {
+        let open = |segment| {
+            let file = File::open(file_of(dir, segment)).ok()?;
+            let length = file.metadata().ok()?.len();
+            Some((segment, (file, length)))
+        };
+        // Newest first, as rotation takes the oldest.
+        let all = BTreeSet::from_iter(segments(dir));
+        Self { files: all.into_iter().rev().map_while(open).collect() }
     }
 
-    /// Returns the place that is `bytes` earlier, and whether that is the start of what is kept.
-    fn back(mut self, dir: &Path, mut bytes: u64) -> (Self, bool) {
-        while bytes >= self.offset {
-            let earlier = self.segment.checked_sub(1);
-            let Some((segment, offset)) = earlier.and_then(|it| Some((it, length_of(dir, it)?)))
-            else {
-                return (Self { offset: 0, ..self }, true);
-            };
-            bytes -= self.offset;
-            self = Self { segment, offset };
+    /// Returns the place that is `bytes` before the end, and whether that is the start.
+    fn before_end(&self, mut bytes: u64) -> (Position, bool) {
+        for (&segment, &(_, length)) in self.files.iter().rev() {
+            match length.checked_sub(bytes) {
+                Some(offset) => return (Position { segment, offset }, false),
+                None => bytes -= length,
+            }
         }
-        (Self { offset: self.offset - bytes, ..self }, false)
+        (Position { segment: self.files.keys().next().copied().unwrap_or(0), offset: 0 }, true)
     }
 }
 
@@ -112,8 +121,8 @@ pub struct Log {
     line: Vec<u8>,
     /// Where the next record starts.
     position: Position,
-    /// Where to stop. Without it, a reader would never catch up with a container that floods its log.
-    end: Option<Position>,
+    /// All that is to be read. Without it, a reader would never catch up with a flood.
+    snapshot: Option<Snapshot>,
     doorbell: Option<UnixStream>,
     consuming: bool,
     has_gap: bool,
@@ -127,7 +136,7 @@ impl Log {
             file: None,
             position: Position::default(),
             line: Vec::new(),
-            end: Some(Position::end_of(&location.dir)),
+            snapshot: Some(Snapshot::of(&location.dir)),
             doorbell: None,
             consuming: false,
             has_gap: false,
@@ -138,7 +147,7 @@ impl Log {
     pub fn follow(location: &Location) -> Self {
         let doorbell = socket::connect(&location.socket).ok();
         let doorbell = doorbell.filter(|mut socket| socket.write_all(&[0]).is_ok());
-        Self { doorbell, end: None, ..Self::open(location) }
+        Self { doorbell, snapshot: None, ..Self::open(location) }
     }
 
     /// Removes each full file once it has been read.
@@ -149,7 +158,7 @@ impl Log {
     /// The next record that is there now.
     pub fn read(&mut self) -> io::Result<Option<Record>> {
         let mut successor = None;
-        while self.end.is_none_or(|end| self.position < end) {
+        while self.snapshot.as_ref().is_none_or(|it| self.position < it.before_end(0).0) {
             if let Some(file) = &mut self.file {
                 file.read_until(b'\n', &mut self.line)?;
             }
@@ -165,7 +174,11 @@ impl Log {
                 Some(number) => self.switch_to(number)?,
                 None => {
                     let current = self.file.is_some().then_some(self.position.segment);
-                    successor = segments(&self.dir).filter(|&number| Some(number) > current).min();
+                    let all = match &self.snapshot {
+                        Some(snapshot) => Vec::from_iter(snapshot.files.keys().copied()),
+                        None => segments(&self.dir).collect(),
+                    };
+                    successor = all.into_iter().filter(|&number| Some(number) > current).min();
                     if successor.is_none() {
                         break;
                     }
@@ -192,12 +205,16 @@ impl Log {
 
     /// Goes to the first record at or after `position`. Returns false if its file has gone.
     fn move_to(&mut self, mut position: Position) -> io::Result<bool> {
-        let mut file = match File::open(file_of(&self.dir, position.segment)) {
+        let opened = match self.snapshot.as_ref().and_then(|it| it.files.get(&position.segment)) {
+            Some((file, _)) => file.try_clone(),
+            None => File::open(file_of(&self.dir, position.segment)),
+        };
+        let mut file = match opened {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             file => BufReader::new(file?),
         };
+        file.seek(SeekFrom::Start(position.offset.saturating_sub(1)))?;
         if let Some(before) = position.offset.checked_sub(1) {
-            file.seek(SeekFrom::Start(before))?;
             position.offset = before + file.skip_until(b'\n')? as u64;
         }
         (self.file, self.position) = (Some(file), position);
@@ -224,15 +241,16 @@ impl Log {
     /// Goes to the present end, and returns the records of the last `lines` lines. It stops looking
     /// further back once it has `enough_bytes` of them.
     pub fn tail(&mut self, lines: usize, enough_bytes: usize) -> io::Result<VecDeque<Record>> {
-        let (own_end, mut window) = (self.end, FIRST_WINDOW);
-        let end = *self.end.get_or_insert_with(|| Position::end_of(&self.dir));
+        let (follows, mut window) = (self.snapshot.is_none(), FIRST_WINDOW);
         loop {
-            let (start, is_all) = end.back(&self.dir, window);
+            let (start, is_all) =
+                self.snapshot.get_or_insert_with(|| Snapshot::of(&self.dir)).before_end(window);
             self.move_to(start)?;
             let (records, has_more) = self.last_lines(lines)?;
             let bytes: usize = records.iter().map(|record| record.text.len()).sum();
             if is_all || has_more || bytes >= enough_bytes {
-                (self.end, self.has_gap) = (own_end, false);
+                self.snapshot.take_if(|_| follows);
+                self.has_gap = false;
                 return Ok(records);
             }
             window = window.saturating_mul(8);
@@ -258,10 +276,6 @@ impl Log {
 
 fn file_of(dir: &Path, segment: u64) -> PathBuf {
     dir.join(format!("{segment}.log"))
-}
-
-fn length_of(dir: &Path, segment: u64) -> Option<u64> {
-    Some(file_of(dir, segment).metadata().ok()?.len())
 }
 
 fn segments(dir: &Path) -> impl Iterator<Item = u64> {

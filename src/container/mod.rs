@@ -91,7 +91,7 @@ impl Container {
 
     /// Starts the monitor, which starts the container. `shim` is the embedded program.
     pub fn launch(&self, spec: &Spec<'_>, shim: &Path, retention: log::Retention) -> Result<()> {
-        let config = serde_json::to_vec(&spec.to_oci(&self.id, &self.root())?)?;
+        let config = serde_json::to_vec(&spec.to_oci(&self.id, &self.root(), &self.runtime)?)?;
         fs::write(self.bundle.join("config.json"), config)
             .context("cannot write the OCI bundle")?;
         // The socket exists before the monitor does, so a refused connection means that it is gone.

@@ -100,7 +100,7 @@ impl Runtime {
         remove::tree(bundle)?;
         let output = output.with_context(|| format!("cannot run {}", self.program.display()))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        let cure = if cgroup::is_hybrid() && self.program.ends_with("crun") {
+        let cure = if cgroup::is_hybrid() && self.is_crun() {
             "runc works on hybrid cgroups, as this machine has (apt-get install runc)"
         } else {
             "choose another with --runtime. Inside a container, mountlet needs --privileged"
@@ -112,6 +112,10 @@ impl Runtime {
             complaint.trim()
         );
         Ok(())
+    }
+
+    pub(super) fn is_crun(&self) -> bool {
+        self.program.ends_with("crun")
     }
 
     /// Returns the start of a command line for the runtime. Each container has a state folder of

@@ -8,7 +8,7 @@ use rustix::mount::MountAttrFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{User, capability, device, seccomp};
+use super::{Runtime, User, capability, device, seccomp};
 use crate::linux::{cgroup, mount, restriction};
 use crate::manifest::{Propagation, Quantity};
 
@@ -77,13 +77,18 @@ pub struct Bind {
 impl Bind {
     /// Returns the OCI mount. It names each restriction among the source's `flags`, as a runtime
     /// would clear the others.
-    fn to_oci(&self, mut flags: MountAttrFlags) -> Result<Value> {
+    fn to_oci(&self, mut flags: MountAttrFlags, runtime: &Runtime) -> Result<Value> {
         if self.read_only != ReadOnly::No {
             flags |= MountAttrFlags::MOUNT_ATTR_RDONLY;
         }
         let mut options = vec!["rbind", propagation_option(self.propagation)];
         options.extend(restriction::names(flags));
         options.extend((self.read_only == ReadOnly::Recursive).then_some("rro"));
+        ensure!(
+            !(runtime.is_crun() && flags.contains(MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW)),
+            "{} lies on a mount with nosymfollow, which crun would drop; use --runtime runc",
+            self.source.display()
+        );
         let source = self.source.to_str().with_context(|| {
             format!("the runtime cannot take {:?}, as it is not UTF-8; rename it", self.source)
         })?;
@@ -109,7 +114,7 @@ pub struct Device {
 }
 
 impl Spec<'_> {
-    pub(super) fn to_oci(&self, id: &str, root: &Path) -> Result<Value> {
+    pub(super) fn to_oci(&self, id: &str, root: &Path, runtime: &Runtime) -> Result<Value> {
         let capabilities = if self.is_privileged() {
             capability::all()
         } else {
@@ -133,7 +138,7 @@ impl Spec<'_> {
                 "capabilities": {"bounding": names, "effective": names, "permitted": names},
                 "noNewPrivileges": self.security.allow_privilege_escalation == Some(false),
             },
-            "mounts": self.mounts()?,
+            "mounts": self.mounts(runtime)?,
             "linux": {
                 "cgroupsPath": format!("/{id}"),
                 "namespaces": self.namespace_list(),
@@ -189,7 +194,7 @@ impl Spec<'_> {
             .map(propagation_option)
     }
 
-    fn mounts(&self) -> Result<Vec<Value>> {
+    fn mounts(&self, runtime: &Runtime) -> Result<Vec<Value>> {
         let system =
             if self.is_privileged() { "nosuid,noexec,nodev" } else { "nosuid,noexec,nodev,ro" };
         let defaults = [
@@ -211,7 +216,7 @@ impl Spec<'_> {
             json!({"destination": path, "type": kind, "source": kind, "options": options})
         });
         let flags = mount::flags_of(self.binds.iter().map(|bind| bind.source.as_path()))?;
-        let binds = self.binds.iter().zip(flags).map(|(bind, flags)| bind.to_oci(flags));
+        let binds = self.binds.iter().zip(flags).map(|(bind, flags)| bind.to_oci(flags, runtime));
         defaults.map(Ok).chain(binds).collect()
     }
 

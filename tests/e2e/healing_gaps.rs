@@ -55,7 +55,7 @@ fn a_step_that_fails_is_tried_again_and_only_then_is_the_volume_healed() {
         sh(&format!("chmod 700 {SHARES}/docs/way"));
         Process::bindfs("docs").kill();
         await_event("/part stays dead");
-        assert!(fs::read(app.path("/data/way/in/note")).is_err());
+        await_event("cannot mount /data/way/in");
         assert!(!ctl("get events").contains("VolumeHealed"));
         let utility = Process::bindfs("docs");
         sh(&format!("chmod 777 {SHARES}/docs/way"));

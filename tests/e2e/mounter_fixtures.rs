@@ -292,7 +292,7 @@ impl Server {
     pub fn stop(self) {
         self.process.signal(Signal::CONT);
         sh(&format!("umount --lazy {}", self.folder.display()));
-        self.process.kill();
+        self.process.wait_for_end();
     }
 }
 

@@ -14,7 +14,7 @@ use crate::pods::{
 use crate::sandbox::{Output, eventually, sh};
 use crate::serve::{FOREVER, apply, ctl, exec, ready, serve, try_ctl};
 
-const HOSTILE: &str = "x\x1b]0;title\x07\u{9b}2J\nerror: forged\rz\u{202e}";
+const HOSTILE: &str = "x\x1b]0;title\x07\x1b[2J\nerror: forged\rz\u{202e}";
 const SAY_HOSTILE: &str = r"printf 'x\033]0;title\007\302\2332J\nerror: forged\rz\377\n'";
 
 #[track_caller]
