@@ -201,10 +201,8 @@ impl Backend for Cluster {
             loop {
                 match pods.get_metadata_opt(&consumer.name).await.map_err(plain) {
                     Ok(pod) => {
-                        let pod = pod.map(|pod| pod.metadata);
-                        if let Some(kill) =
-                            kill_of(pod.filter(|it| it.uid.as_ref() == Some(&consumer.uid)))
-                        {
+                        let pod = pod.map(|pod| pod.metadata).filter(|it| is_of(it, consumer));
+                        if let Some(kill) = kill_of(pod) {
                             return kill;
                         }
                     }
@@ -258,6 +256,13 @@ impl Backend for Cluster {
         };
         self.events.try_send((event, regarding)).or_debug("queue an Event");
     }
+}
+
+/// Tells whether a pod is the consumer, and no later one of its name. The API's mirror of a static
+/// pod has a uid of its own.
+fn is_of(pod: &ObjectMeta, consumer: &Consumer) -> bool {
+    let mirrored = pod.annotations.as_ref().and_then(|all| all.get("kubernetes.io/config.mirror"));
+    [pod.uid.as_ref(), mirrored].contains(&Some(&consumer.uid))
 }
 
 /// Tells whether a pod has been killed. One that is gone while its volume is not was deleted by force.

@@ -20,7 +20,6 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::io::AsyncReadExt;
@@ -34,12 +33,10 @@ pub use status::{End, Ending, Status};
 pub use user::User;
 
 use crate::image::Image;
-use crate::linux::{cgroup, mount, remove, socket};
+use crate::linux::{SHORTAGE_PAUSE, cgroup, mount, remove, socket};
 use crate::log::OrLog;
 use crate::report;
 use crate::state::create_private_dir;
-
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Container {

@@ -1,9 +1,9 @@
 //! A way down into a tree of folders, which a pod can nest without end.
 //!
 //! A descriptor for each level would run out, and on a bind mount `..` costs as much as the depth.
-//! So the way keeps every folder nearby, every eighth further up, every 64th above that and so on,
-//! and opens the others again by name. A million levels take under 50 descriptors, and at most
-//! seven opens each.
+//! So the way keeps every folder nearby, every fourth further up, every 16th above that and so on,
+//! and opens the others again by name. A million levels take some 60 descriptors, and at most ten
+//! opens each.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-const BASE: usize = 8;
+const BASE: usize = 4;
 
 /// The folders from a tree's top to the present one. It follows no symlink and crosses no mount.
 pub struct Descent {
@@ -68,10 +68,11 @@ impl Descent {
         Ok(Some(left.name))
     }
 
-    /// Makes `folder` the present one, and closes those that its depth has rounded off.
+    /// Makes `folder` the present one, and closes those that are too far up for their kind. They stay
+    /// for twice the way that it takes to open them again, so going up and down does not pay that often.
     fn keep(&mut self, depth: usize, folder: OwnedFd) {
-        let step = BASE.pow(depth.trailing_zeros() / BASE.ilog2());
-        self.open.truncate(self.open.partition_point(|(kept, _)| kept + step <= depth));
+        let spacing = |depth: usize| BASE.pow(depth.trailing_zeros() / BASE.ilog2());
+        self.open.retain(|&(kept, _)| depth - kept < 2 * BASE * spacing(kept));
         self.open.push((depth, folder));
     }
 }
@@ -110,11 +111,15 @@ mod tests {
             way.push(rustix::fs::fstat(descent.folder()).unwrap().st_ino);
             rustix::fs::mkdirat(descent.folder(), c"d", Mode::RWXU).unwrap();
             descent.enter(c"d".into()).unwrap();
-            assert!(descent.open.len() <= 22);
+            assert!(descent.open.len() <= 32);
+            // A folder with many others in it costs no further opens.
+            assert!(
+                way.len() == 1 || descent.open.iter().any(|(depth, _)| *depth == way.len() - 1)
+            );
         }
         while let Some(name) = descent.leave().unwrap() {
             assert_eq!(Some(rustix::fs::fstat(descent.folder()).unwrap().st_ino), way.pop());
-            assert!(descent.open.len() <= 22);
+            assert!(descent.open.len() <= 32);
             rustix::fs::unlinkat(descent.folder(), &name, rustix::fs::AtFlags::REMOVEDIR).unwrap();
         }
         assert!(way.is_empty());

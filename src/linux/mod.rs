@@ -27,6 +27,7 @@ pub mod watch;
 use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 use rustix::io::Errno;
@@ -72,6 +73,9 @@ pub fn errno_of(error: &(dyn Error + 'static)) -> Option<Errno> {
         error.downcast_ref().copied().or_else(|| Errno::from_io_error(error.downcast_ref()?))
     })
 }
+
+/// The pause before a call is tried again after a shortage, whose end the kernel does not announce.
+pub const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 /// Tells whether a call has failed for lack of descriptors, threads or memory, and so says nothing
 /// about what it was meant to look at.

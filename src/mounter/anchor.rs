@@ -11,11 +11,10 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
 
 use super::connections::{Connection, ConnectionId, Server};
-use super::{Folder, Publication, Restrictions, VolumeSpec, call};
+use super::{Folder, Publication, Restrictions, VolumeSpec};
 use crate::fuse::MAX_READ;
 use crate::linux::detached::{self, Detached};
 use crate::linux::mountinfo::Mount;
@@ -100,15 +99,6 @@ impl Anchor {
         let anchor =
             Self { connection: id, path, root: Some(root), device, group: OnceLock::new() };
         Ok(Connection::new(id, server, anchor))
-    }
-
-    /// Blocks until the file system answers, however long that takes.
-    pub fn probe(&self) -> Result<()> {
-        match call::probe(self) {
-            // A utility that checks permissions by itself may keep root out.
-            Ok(()) | Err(Errno::ACCESS | Errno::PERM) => Ok(()),
-            Err(errno) => Err(errno).context("the mount does not answer"),
-        }
     }
 
     /// Mounts the connection on a publication's target.

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustix::fs::{AtFlags, StatxFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -33,9 +34,9 @@ pub struct Usage {
     pub free_files: u64,
 }
 
-/// Returns once the file system has answered, be it with an error.
-pub async fn ping(mount: OwnedFd, settings: Settings) -> Result<()> {
-    call("ping", mount, settings).await.map(drop)
+/// Asks the file system itself about its root. The inner error is one that it has answered with.
+pub async fn ping(mount: OwnedFd, settings: Settings) -> Result<Result<(), String>> {
+    Ok(call("ping", mount, settings).await?.map(drop))
 }
 
 /// Returns once the utility has been given all that the kernel has for it.
@@ -107,13 +108,14 @@ fn make(name: &str) -> Result<serde_json::Value> {
             let _ = rustix::fs::fstatfs(mount);
             synced?;
         }
-        _ => probe(mount)?,
+        _ => {
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+            match rustix::fs::statx(mount, "", flags, StatxFlags::BASIC_STATS) {
+                // A utility that checks permissions by itself may keep root out.
+                Ok(_) | Err(Errno::ACCESS | Errno::PERM) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
     }
     Ok(serde_json::Value::Null)
-}
-
-/// Asks the file system itself about its root. Blocks until it answers.
-pub fn probe(mount: impl AsFd) -> rustix::io::Result<()> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
-    rustix::fs::statx(mount, "", flags, StatxFlags::BASIC_STATS).map(drop)
 }

@@ -19,15 +19,13 @@ use tracing::Instrument;
 
 use super::connections::ConnectionId;
 use super::utility::{End, Generation};
-use crate::linux::{fuse, packet};
+use crate::linux::{SHORTAGE_PAUSE, fuse, packet};
 use crate::log::OrLog;
 use crate::protocol::{MAX_PACKET, Message, SOCKET};
 
 /// How long a caller gets to say who it is. Only a frozen one needs longer, and it can call again.
 const HELLO_LIMIT: Duration = Duration::from_secs(10);
 const MOST_HELD: usize = 256;
-/// The pause after an error such as a lack of descriptors, whose end the kernel does not announce.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A listening socket, with its callers sorted by what they want. Dropping it stops the listening.
 pub struct ControlSocket {
@@ -64,7 +62,7 @@ impl ControlSocket {
                     Ok(socket) => return Some((Peer::new(socket), listener)),
                     Err(error) => tracing::debug!("cannot take a call: {error}"),
                 }
-                sleep(ACCEPT_PAUSE).await;
+                sleep(SHORTAGE_PAUSE).await;
             }
         });
         Ok(Self::over(peers))

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -47,7 +47,7 @@ impl KernelMounts {
         connections: watch::Receiver<Connections<Anchor>>,
         core: &Core,
     ) -> Self {
-        let own = core.siblings.join(connections, NestedNotes(folder.nested()));
+        let own = core.siblings.join(connections, NestedNotes::new(folder.nested()));
         let (siblings, index) = (Arc::clone(&core.siblings), Arc::clone(&core.index));
         Self {
             folder,
@@ -203,14 +203,12 @@ impl Mounts for KernelMounts {
 
     async fn probe(&self, anchor: Arc<Anchor>) -> Result<()> {
         let is_relayed = self.spec.healing == manifest::mounter::Healing::Transparent;
-        blocking(move || {
-            anchor.probe()?;
-            if is_relayed {
-                fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
-            }
-            Ok(())
-        })
-        .await
+        let answer = call::ping(anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        answer.map_err(|error| anyhow!("the mount does not answer: {error}"))?;
+        if is_relayed {
+            fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
+        }
+        Ok(())
     }
 
     async fn flush(&self, anchor: Arc<Anchor>) -> Result<()> {

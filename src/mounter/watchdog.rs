@@ -75,7 +75,8 @@ impl Watchdog {
 
     /// Returns once there is a sign that calls are answered.
     async fn check(&self, control: &Control) -> Result<()> {
-        call::ping(self.anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        let answer = call::ping(self.anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        answer.or_debug("look at the volume's root");
         let arrivals = self.arrivals()?;
         let mut before = control.waiting()?;
         while before > 0 {

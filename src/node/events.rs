@@ -61,7 +61,8 @@ impl Events {
             events.iter().position(|event| event.reason == reason && event.message == message);
         let count = same.and_then(|index| events.remove(index)).map_or(1, |event| event.count + 1);
         if events.len() == KEPT_FOR_EACH_OBJECT {
-            events.pop_front();
+            // A run's exit code depends on those.
+            events.remove(events.iter().position(|it| !it.tells_of_lost_writes()).unwrap_or(0));
         }
         let (reason, last_seen) = (reason.to_owned(), Timestamp::now().as_second());
         events.push_back(Event { warning, reason, message, count, last_seen });
@@ -86,5 +87,26 @@ impl Events {
         );
         let excess = kept.len().saturating_sub(KEPT_OF_DELETED_OBJECTS);
         kept.drain(..excess);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manifest::Kind;
+
+    #[test]
+    fn the_word_on_lost_writes_outlasts_later_events_and_its_pod() {
+        let (events, key) = (Events::default(), Key::new(Kind::Pod, "n", "p"));
+        events.record(&key, true, "FlushCutShort", String::new());
+        for file in 0..100 {
+            events.record(&key, true, "FileLost", file.to_string());
+        }
+        assert_eq!(events.of(&key).len(), KEPT_FOR_EACH_OBJECT);
+        events.forget(&key);
+        assert_eq!(
+            Vec::from_iter(events.all().into_iter().map(|(_, it)| it.reason)),
+            ["FlushCutShort"]
+        );
     }
 }

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::object::is_foreground;
 use crate::container::log::{Location, Log, Stream};
+use crate::linux::{self, SHORTAGE_PAUSE};
 use crate::log::OrLog;
 use crate::manifest::Resource;
 
@@ -49,12 +50,16 @@ impl Output {
             };
             let mut log = Log::follow(&log).consuming();
             loop {
-                while let Ok(Some(record)) = log.read() {
-                    sink.push(record.stream, &record.text);
-                }
-                sink.flush();
-                if !log.wait() {
-                    return sink.finish();
+                match log.read() {
+                    Ok(Some(record)) => sink.push(record.stream, &record.text),
+                    // The container may be waiting for this reader, and would not ring again.
+                    Err(error) if linux::is_shortage(&error) => std::thread::sleep(SHORTAGE_PAUSE),
+                    Ok(None) | Err(_) => {
+                        sink.flush();
+                        if !log.wait() {
+                            return sink.finish();
+                        }
+                    }
                 }
             }
         }

@@ -20,6 +20,8 @@ use super::stalls::{Stall, StallDetector};
 use super::teardown_order::{StopOrder, TeardownOrder};
 use super::waits::{Step, Waits};
 use crate::manifest::{Key, Kind, Resource};
+use crate::mounter::Settings;
+use crate::pending::Awaited;
 use crate::report;
 use crate::volume::spec_of;
 
@@ -112,13 +114,19 @@ impl Shutdown {
         });
         // A call to a driver has a limit of its own, and so has a Mounter's flush.
         let is_consumer = mounter_consumers(&self.api.store);
-        let may_be_cut_short = |key: &Key| {
-            let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
-            let has_flush = pod.is_some_and(|it| is_consumer(&it));
-            terms.grace.is_some_and(|grace| grace == NO_GRACE || !has_flush)
-        };
+        let flush_time =
+            Settings::from_environment(false).map_or(Duration::ZERO, |it| it.flush_wait);
         waits.retain(|(key, step, wait)| {
-            wait.failed || *step == Step::Undo && may_be_cut_short(key)
+            let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
+            if *step != Step::Undo {
+                wait.failed
+            } else if terms.grace != Some(NO_GRACE) && pod.is_some_and(|it| is_consumer(&it)) {
+                // The answer to an unpublish is an error for as long as the flush goes on.
+                let is_retried = matches!(wait.awaited, Some(Awaited::Retry | Awaited::Progress));
+                wait.failed && !(is_retried && wait.since.elapsed() < 3 * flush_time)
+            } else {
+                wait.failed || terms.grace.is_some()
+            }
         });
         for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.failed) {
             stalls.mention(key, &wait.message, report::warning);

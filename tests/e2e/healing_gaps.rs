@@ -75,6 +75,9 @@ fn nested_volumes_come_back_after_calls_have_failed_and_serve_has_restarted() {
                 let mut serve = Some(Serve::start(&short_wait));
                 let pod = start_demanding(merged(healing.clone(), switchable()));
                 let layout = pod.layout();
+                // What is known of the first mounts is of no use after this.
+                Process::bindfs("docs").kill();
+                await_event("VolumeHealed");
                 fs::write(&switch, "").unwrap();
                 serve.take_if(|_| is_down_first).into_iter().for_each(|it| it.stop(Signal::KILL));
                 Process::bindfs("docs").kill();

@@ -246,8 +246,7 @@ impl Healing {
         ensure!(!namespace.is_foreign()?, "it is in another user namespace");
         let method = Method::choose(table, old, self.live.device, self.can_attach_beneath)?;
         let noted = if (self.have_calls_failed)() { self.notes.of(namespace)? } else { None };
-        let is_same = |it: &Mount| (it.device, &it.point) == (old.device, &old.point);
-        let noted = noted.filter(|noted| noted.get(old.id).is_some_and(is_same));
+        let noted = noted.filter(|noted| noted.has(old));
         let mut nested = table.nested(old);
         let mut dropped = noted.as_ref().map(|noted| noted.nested(old)).unwrap_or_default();
         dropped.retain(|it| nested.iter().all(|kept| kept.point != it.point));

@@ -36,6 +36,11 @@ impl Table {
         self.by_id.get(&id).map(|&index| &self.mounts[index])
     }
 
+    /// Tells whether it has a mount of an earlier or later table. Ids alone are used again.
+    pub fn has(&self, mount: &Mount) -> bool {
+        self.get(mount.id).is_some_and(|it| (it.device, &it.point) == (mount.device, &mount.point))
+    }
+
     /// Its parent, and so on up.
     pub fn ancestors<'a>(&'a self, mount: &'a Mount) -> impl Iterator<Item = &'a Mount> {
         let parent = |mount: &&'a Mount| self.get(mount.parent).filter(|it| it.id != mount.id);

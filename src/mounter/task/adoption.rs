@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::alarms::Holdup;
 use super::teardown::Flush;
 use super::{BACKOFF, Interruption, Service, State, Stop, VolumeTask};
 use crate::manifest::mounter::Mode;
@@ -35,7 +36,10 @@ impl<M: Mounts> VolumeTask<M> {
             self.flush = Flush::Unreported(None);
         }
         self.reporter.hide(&secrets);
+        // A supervisor that is frozen must not keep a killed consumer for ever.
+        self.alarms.set(Holdup::Outage);
         let hello = self.await_earlier_supervisor(&mut control).await;
+        self.alarms.set(Holdup::None);
         let mut held = hello.map(|hello| self.greet(hello)).unwrap_or_default();
         for mut connection in connections {
             self.mark_dead().await;

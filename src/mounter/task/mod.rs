@@ -235,8 +235,8 @@ impl<M: Mounts> VolumeTask<M> {
                 return Err(Interruption::Stop(Stop::Unwanted));
             };
             let is_pending = self.service == Service::Pending;
-            let is_replacing =
-                !is_pending && matches!(self.state, State::Starting | State::Probing);
+            let is_replacing = !is_pending
+                && matches!(self.state, State::Starting | State::Probing | State::Attaching);
             let patience =
                 self.spec.restart_after.filter(|_| is_replacing && self.cause_of_kill.is_none());
             let overstay = patience.map(|limit| self.started + limit);

@@ -76,6 +76,7 @@ impl<M: Mounts> VolumeTask<M> {
             self.mounts.set_flushing(true).await.or_warn("note that a volume is being flushed");
         }
 
+        let has_ended_early = end.is_some();
         self.utility.tell(&Message::Finish);
         self.close_connections();
         let targets: Vec<_> = self.publications.all().map(|it| it.target.clone()).collect();
@@ -106,7 +107,10 @@ impl<M: Mounts> VolumeTask<M> {
             };
             abort();
             let of_utility = may_hold_data.then(|| this.flush_failure(end, is_drained)).flatten();
-            let of_sync = sync.take_output().and_then(Result::err);
+            let of_sync = sync.take_output().and_then(Result::err).or_else(|| {
+                (has_ended_early && !is_drained)
+                    .then(|| anyhow!("the utility ended before the unmount"))
+            });
             let of_relay = (!losses.is_empty()).then(|| anyhow!("some files were not stored"));
             if let Some(failure) = foregone.or(of_utility).or(of_sync).or(of_relay) {
                 this.report(EventKind::FlushCutShort, format!("writes may be lost: {failure:#}"));
