@@ -16,6 +16,7 @@ const SHORT_FLUSH: (&str, &str) = ("MOUNTLET_FLUSH_WAIT", "300ms");
 
 fn hang(server: &Server) {
     server.process.signal(Signal::STOP);
+    start_readers();
     await_call_of("bindfs");
 }
 
@@ -88,7 +89,10 @@ fn assert_can_be_deleted(script: &str, hold_up: impl Fn()) {
 
 #[test]
 fn a_pod_can_be_deleted_while_it_waits_for_its_server() {
-    assert_can_be_deleted(READER, || await_call_of("bindfs"));
+    assert_can_be_deleted(READER, || {
+        start_readers();
+        await_call_of("bindfs");
+    });
 }
 
 #[test]
@@ -104,6 +108,27 @@ fn a_pod_can_be_deleted_while_its_restart_waits_for_its_server() {
 #[test]
 fn a_pod_can_be_deleted_while_only_its_flush_waits_for_its_server() {
     assert_can_be_deleted(IDLE, || {});
+}
+
+/// A process closes its files as it ends, and no signal ends the wait for a FUSE server's answer.
+#[test]
+fn a_pod_can_be_deleted_even_if_its_utility_cannot_be_killed() {
+    with_bindfs(|_| {
+        for healing in each_healing() {
+            let (serve, server) = (Serve::start(&[SHORT_FLUSH]), Server::start("far"));
+            let script = format!("exec 3</data/greeting; touch /tmp/open; {READER}");
+            apply(&[mounter("m", healing), pod("app", volume("m", "far"), &script)]);
+            let app = Process::app("app");
+            eventually("a file is open", || app.path("/tmp/open").exists());
+            hang(&server);
+            try_ctl("delete pod app --force --timeout=90s").success().says("writes may be lost");
+            eventually("its pod is named", || ctl("get events -A").contains("FailedKillPod"));
+            server.stop();
+            eventually("its pod goes", || ctl("get pods -A -o name").is_empty());
+            serve.stop(Signal::TERM);
+            crate::mounter::assert_nothing_is_left();
+        }
+    });
 }
 
 #[test]

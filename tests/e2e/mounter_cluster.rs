@@ -303,6 +303,7 @@ impl Cluster<'_> {
         self.apply(&pods.map(|(name, mounter)| pod(name, volume(mounter, "far"), READER)));
         sh("kubectl wait pod --all --for=condition=Ready --timeout=90s");
         server.process.signal(Signal::STOP);
+        start_readers();
         for (name, _) in pods {
             eventually(name, || events_of(name).contains("VolumeUnresponsive"));
         }

@@ -296,9 +296,17 @@ impl Server {
     }
 }
 
-/// Opens a file again and again.
-pub const READER: &str =
-    "trap 'exit 0' TERM; while :; do cat /data/greeting >/dev/null; sleep 0.05; done";
+/// Opens a file again and again, after [`start_readers`]. Until then a server can be stopped with
+/// no file open, which would leave a utility that cannot be killed.
+pub const READER: &str = "trap 'exit 0' TERM; until [ -e /tmp/read ]; do sleep 0.02; done; \
+    while :; do cat /data/greeting >/dev/null; sleep 0.05; done";
+
+pub fn start_readers() {
+    let is_reader = |words: &[&str]| words.iter().any(|word| word.ends_with(READER));
+    // One may be the shell's child, and be gone.
+    let start = |reader: &Process| fs::write(reader.path("/tmp/read"), "").is_ok();
+    assert_ne!(Process::all(is_reader).into_iter().filter(start).count(), 0);
+}
 
 /// Waits until a thread of some process with this name waits for a FUSE server.
 pub fn await_call_of(program: &str) {

@@ -25,6 +25,8 @@ use crate::protocol::Message;
 /// How long the supervisor gets to go. The next volume's utility must not meet this one, but
 /// something like a finalizer on its pod must not keep the volume for ever.
 const STOP_TIME: Duration = Duration::from_secs(30);
+/// The same, once its utility has been killed. That does nothing more, even if it cannot end.
+const STOP_TIME_AFTER_KILL: Duration = Duration::from_secs(2);
 
 /// What is known of the flush that ends a volume.
 pub enum Flush {
@@ -60,6 +62,8 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn tear_down(&mut self) {
         self.reporter.set_health(Health::Stopping("the utility is flushing".to_owned()));
         self.alarms.set(Holdup::None);
+        let is_severed = matches!(self.flush, Flush::GivenUp);
+        let stop_time = if is_severed { STOP_TIME_AFTER_KILL } else { STOP_TIME };
         let may_hold_data = self.may_hold_data().await;
         let foregone = if may_hold_data { None } else { self.missed_flush() };
         let anchors = self.connections.borrow().held_anchors();
@@ -119,7 +123,7 @@ impl<M: Mounts> VolumeTask<M> {
             this.mounts.set_flushing(false).await.or_warn("note that a flush has been reported");
             this.reporter.waits_for(format_args!("{} is stopping", this.launcher.describe()));
             retry_forever(&this.reporter, || this.launcher.stop()).await;
-            timeout(STOP_TIME, this.launcher.stopped()).await.or_debug("see the supervisor go");
+            timeout(stop_time, this.launcher.stopped()).await.or_debug("see the supervisor go");
         };
         tokio::join!(unmount, stop_utility);
 

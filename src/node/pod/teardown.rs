@@ -17,7 +17,7 @@ use crate::mounter::{Kill, Settings};
 use crate::node::abilities::mounter_consumers;
 use crate::node::api_server::NO_GRACE;
 use crate::node::claims::volume_of;
-use crate::node::object::{has_driver, is_deleting};
+use crate::node::object::{has_driver, is_deleting, is_mounter_pod};
 use crate::node::waits::Step;
 use crate::pending::Awaited;
 use crate::volume::spec_of;
@@ -101,7 +101,10 @@ impl Worker {
         }
         let has_mounter = mounter_consumers(&self.context.api.store)(&self.pod());
         let settings = Settings::from_environment(false).ok().filter(|_| has_mounter);
-        sleep(NEVER_TO_END + settings.map_or(Duration::ZERO, |it| it.flush_wait)).await;
+        // A utility has had its time to flush before its pod was deleted.
+        if !is_mounter_pod(&self.pod()) {
+            sleep(NEVER_TO_END + settings.map_or(Duration::ZERO, |it| it.flush_wait)).await;
+        }
         if !self.unended_containers().is_empty() {
             waiting.set(&format!("{cause}; bring that back, or end its server"), None, true);
         }
