@@ -154,8 +154,12 @@ impl RequestHandler {
                 .get::<Pod>(&consumer.namespace, &consumer.name)
                 .is_some_and(|it| goes(&it))
         };
-        let mut own = objects.iter().filter(|object| !goes_with_consumer(object));
-        own.try_for_each(|object| self.api.delete(&object.key(), grace))
+        let mut own = Vec::from_iter(objects.iter().filter(|object| !goes_with_consumer(object)));
+        // No `apply` undoes their deletion. If this is cut off, it must not leave them their users.
+        let is_storage =
+            |kind| matches!(kind, Kind::PersistentVolumeClaim | Kind::PersistentVolume);
+        own.sort_by_key(|object| is_storage(object.key().kind));
+        own.iter().try_for_each(|object| self.api.delete(&object.key(), grace))
     }
 
     fn access(&self, request: ContainerRequest) -> Result<ContainerAccess> {
