@@ -75,16 +75,16 @@ pub enum Keep {
 pub fn write_atomically(path: &Path, content: &[u8], keep: Keep) -> Result<()> {
     let draft = path.with_file_name(format!(".draft-{}", uuid::Uuid::new_v4().simple()));
     let write = || -> io::Result<()> {
+        // It is opened first, as a caller takes an error to mean that the old content stands.
+        let folder =
+            path.parent().filter(|_| keep == Keep::Reboot).map(fs::File::open).transpose()?;
         let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(content)?;
         if keep == Keep::Reboot {
             file.sync_all()?;
         }
         fs::rename(&draft, path)?;
-        match path.parent() {
-            Some(parent) if keep == Keep::Reboot => fs::File::open(parent)?.sync_all(),
-            _ => Ok(()),
-        }
+        folder.map_or(Ok(()), |folder| folder.sync_all())
     };
     write()
         .inspect_err(|_| drop(fs::remove_file(&draft)))
@@ -137,4 +137,24 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
         .mode(0o700)
         .create(path)
         .with_context(|| format!("cannot create {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    /// Only root can open this folder, as only a process with a spare descriptor can open any.
+    #[test]
+    fn a_write_that_fails_leaves_the_old_content() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("file");
+        let set_mode = |mode| fs::set_permissions(&folder, fs::Permissions::from_mode(mode));
+        fs::write(&file, "old").unwrap();
+        set_mode(0o300).unwrap();
+        let written = write_atomically(&file, b"new", Keep::Reboot);
+        set_mode(0o700).unwrap();
+        assert_eq!(fs::read_to_string(file).unwrap(), if written.is_ok() { "new" } else { "old" });
+    }
 }
