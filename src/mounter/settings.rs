@@ -46,6 +46,11 @@ impl Settings {
             is_in_container,
         })
     }
+
+    /// Returns the flush wait of a driver in this process. With bad settings there is none.
+    pub fn own_flush_wait() -> Duration {
+        Self::from_environment(false).map_or(Duration::ZERO, |it| it.flush_wait)
+    }
 }
 
 fn read<T>(name: &str, expected: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {

@@ -114,8 +114,6 @@ impl Shutdown {
         });
         // A call to a driver has a limit of its own, and so has a Mounter's flush.
         let is_consumer = mounter_consumers(&self.api.store);
-        let flush_time =
-            Settings::from_environment(false).map_or(Duration::ZERO, |it| it.flush_wait);
         waits.retain(|(key, step, wait)| {
             let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
             if *step != Step::Undo {
@@ -123,7 +121,8 @@ impl Shutdown {
             } else if terms.grace != Some(NO_GRACE) && pod.is_some_and(|it| is_consumer(&it)) {
                 // The answer to an unpublish is an error for as long as the flush goes on.
                 let is_retried = matches!(wait.awaited, Some(Awaited::Retry | Awaited::Progress));
-                wait.failed && !(is_retried && wait.since.elapsed() < 3 * flush_time)
+                wait.failed
+                    && !(is_retried && wait.since.elapsed() < 3 * Settings::own_flush_wait())
             } else {
                 wait.failed || terms.grace.is_some()
             }

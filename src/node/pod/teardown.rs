@@ -100,10 +100,10 @@ impl Worker {
             waiting.set(cause, Some(Awaited::Progress), false);
         }
         let has_mounter = mounter_consumers(&self.context.api.store)(&self.pod());
-        let settings = Settings::from_environment(false).ok().filter(|_| has_mounter);
+        let flush_wait = if has_mounter { Settings::own_flush_wait() } else { Duration::ZERO };
         // A utility has had its time to flush before its pod was deleted.
         if !is_mounter_pod(&self.pod()) {
-            sleep(NEVER_TO_END + settings.map_or(Duration::ZERO, |it| it.flush_wait)).await;
+            sleep(NEVER_TO_END + flush_wait).await;
         }
         if !self.unended_containers().is_empty() {
             waiting.set(&format!("{cause}; bring that back, or end its server"), None, true);
