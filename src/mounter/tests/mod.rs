@@ -1,6 +1,7 @@
 //! Tests of a volume's state machine, with a fake world and a paused clock.
 
 mod fake;
+mod fake_mounts;
 mod fake_relay;
 mod hangs;
 mod random;
@@ -17,7 +18,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{Error, Health, Origin, Publication, Settings, Volume, VolumeConfig, VolumeSpec, task};
 use crate::manifest::mounter::{Healing, Mode};
-use fake::{Fake, FakeMounts, SECRET, World};
+use fake::{Fake, SECRET, World};
+use fake_mounts::FakeMounts;
 
 const SETTINGS: Settings = Settings {
     heal_wait: Duration::from_secs(60),
