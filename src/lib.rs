@@ -38,7 +38,7 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod internal {
     pub mod csi {
-        pub use crate::csi::{server, wire};
+        pub use crate::csi::{Client, server, wire};
     }
 
     pub mod diagnose {

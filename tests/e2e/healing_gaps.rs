@@ -2,12 +2,15 @@
 
 use std::fs;
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::mounter::with_bindfs;
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready, start_demanding, switchable};
+use crate::mounter_healing::{
+    SWITCH, Serve, apply, assert_heals_after_outage, await_event, await_ready, start_demanding,
+    switchable,
+};
 use crate::pods::{self, claim, container, of_claim, pod_with};
 use crate::sandbox::{BUSYBOX, eventually, sandbox, sh};
 use crate::serve::{FOREVER, ctl, serve};
@@ -69,7 +72,7 @@ fn a_step_that_fails_is_tried_again_and_only_then_is_the_volume_healed() {
 #[test]
 fn nested_volumes_come_back_after_calls_have_failed_and_serve_has_restarted() {
     with_bindfs(|_| {
-        let (switch, short_wait) = (format!("{SHARES}/docs/down"), [("MOUNTLET_HEAL_WAIT", "1s")]);
+        let short_wait = [("MOUNTLET_HEAL_WAIT", "1s")];
         for healing in each_healing() {
             for is_down_first in [false, true] {
                 let mut serve = Some(Serve::start(&short_wait));
@@ -78,7 +81,7 @@ fn nested_volumes_come_back_after_calls_have_failed_and_serve_has_restarted() {
                 // What is known of the first mounts is of no use after this.
                 Process::bindfs("docs").kill();
                 await_event("VolumeHealed");
-                fs::write(&switch, "").unwrap();
+                fs::write(SWITCH, "").unwrap();
                 serve.take_if(|_| is_down_first).into_iter().for_each(|it| it.stop(Signal::KILL));
                 Process::bindfs("docs").kill();
                 // Until then, the kernel remembers the mount points.
@@ -90,10 +93,7 @@ fn nested_volumes_come_back_after_calls_have_failed_and_serve_has_restarted() {
                 }
                 serve.into_iter().for_each(|serve| serve.stop(Signal::TERM));
                 let serve = Serve::start(&short_wait);
-                fs::remove_file(&switch).unwrap();
-                await_event("VolumeHealed");
-                pod.assert_whole();
-                assert_eq!(pod.layout(), layout);
+                assert_heals_after_outage(&pod, &layout);
                 serve.finish();
             }
         }
@@ -106,25 +106,45 @@ fn a_shortage_of_descriptors_only_delays_a_healing() {
         for healing in each_healing() {
             let node = serve(&[]);
             let pod = start_demanding(healing);
-            let (layout, pid) = (pod.layout(), Pid::from_raw(node.pid().cast_signed()));
-            let usual = rustix::process::getrlimit(Resource::Nofile);
-            let allow =
-                |current| prlimit(pid, Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+            let layout = pod.layout();
             // Each allowance lets the healing get a little further.
             for spare in 0..24 {
-                let open = fs::read_dir(format!("/proc/{}/fd", node.pid())).unwrap().count();
-                allow(Some((open + spare) as u64));
+                node.limit_descriptors(Some(spare));
                 Process::bindfs("docs").kill();
                 std::thread::scope(|scope| {
                     scope.spawn(|| pod.assert_whole());
                     std::thread::sleep(std::time::Duration::from_millis(200));
-                    allow(usual.maximum);
+                    node.limit_descriptors(None);
                 });
                 assert_eq!(pod.layout(), layout, "{}", node.stderr());
             }
             ctl("delete pod app");
             crate::mounter::assert_nothing_is_left();
             node.stop(Signal::TERM).success();
+        }
+    });
+}
+
+#[test]
+fn a_volume_that_cannot_be_examined_after_a_restart_is_not_taken_for_gone() {
+    with_bindfs(|_| {
+        for healing in each_healing() {
+            let serve = Serve::start(&[]);
+            let pod = start_demanding(healing);
+            let utility = Process::bindfs("docs");
+            let pod_dir = sh("findmnt -rno TARGET | grep -m1 'csi.mountlet.dev/.*/pod$'");
+            let unreadable = format!("{}/secrets/folder", pod_dir.trim());
+            serve.stop(Signal::KILL);
+            fs::create_dir(&unreadable).unwrap();
+            let serve = Serve::start(&[]);
+            await_event("cannot read");
+            pod.assert_whole();
+            fs::remove_dir(unreadable).unwrap();
+            assert!(utility.is_running());
+            utility.kill();
+            await_event("VolumeHealed");
+            pod.assert_whole();
+            serve.finish();
         }
     });
 }

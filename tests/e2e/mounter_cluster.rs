@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
+use mountlet::internal::csi::{Client, wire};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -302,10 +304,12 @@ impl Cluster<'_> {
         let pods = [("hung", "plain"), ("forced", "plain"), ("hung-relayed", "relayed")];
         self.apply(&pods.map(|(name, mounter)| pod(name, volume(mounter, "far"), READER)));
         sh("kubectl wait pod --all --for=condition=Ready --timeout=90s");
+        assert!(!condition_of("hung").abnormal);
         server.process.signal(Signal::STOP);
         start_readers();
         for (name, _) in pods {
             eventually(name, || events_of(name).contains("VolumeUnresponsive"));
+            eventually(name, || condition_of(name).abnormal);
         }
         let metrics = "wget -qO- http://127.0.0.1:9808/metrics";
         let metrics = sh(&format!("{SYSTEM} exec daemonset/mountlet-driver -- {metrics}"));
@@ -474,6 +478,21 @@ impl Cluster<'_> {
 
 pub fn events_of(pod: &str) -> String {
     sh(&format!("kubectl get events --field-selector involvedObject.name={pod}"))
+}
+
+/// Asks the driver about a pod's only CSI volume, as the kubelet does.
+fn condition_of(pod: &str) -> wire::VolumeCondition {
+    let uid = sh(&format!("kubectl get pod/{pod} -o jsonpath={{.metadata.uid}}"));
+    let folder = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~csi/data");
+    let request = wire::NodeGetVolumeStatsRequest {
+        volume_id: sh(&format!("jq -j .volumeHandle {folder}/vol_data.json")),
+        volume_path: format!("{folder}/mount"),
+        ..Default::default()
+    };
+    let client = Client::new("/var/lib/kubelet/plugins/csi.mountlet.dev/csi.sock".into(), None);
+    let call = client.call(request, Duration::from_secs(60));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(call).unwrap().volume_condition.unwrap()
 }
 
 pub fn restarts(pod: &str) -> String {

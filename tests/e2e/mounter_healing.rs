@@ -63,9 +63,19 @@ pub fn await_ready() {
     mountlet(&["wait", "pod/app", "--for=condition=Ready", "--timeout=90s"]).success();
 }
 
-/// Serves only while the share has no file `down`.
+pub const SWITCH: &str = "/run/cases/shares/docs/down";
+
+/// Serves only while there is no [`SWITCH`].
 pub fn switchable() -> Value {
     scripted("test ! -e $1/down && exec bindfs -f -p a+rwX $1 $MOUNT_POINT")
+}
+
+/// Lets a [`switchable`] utility start again. The pod has to come back whole, with its `layout`.
+pub fn assert_heals_after_outage(pod: &Demanding, layout: &[String]) {
+    fs::remove_file(SWITCH).unwrap();
+    await_event("VolumeHealed");
+    pod.assert_whole();
+    assert_eq!(pod.layout(), layout);
 }
 
 fn failed_starts() -> u64 {
@@ -316,8 +326,7 @@ fn calls_wait_up_to_the_limit_but_a_slow_utility_is_not_dead() {
         });
         assert_eq!(Process::bindfs("docs"), utility);
 
-        let switch = format!("{SHARES}/docs/down");
-        fs::write(&switch, "").unwrap();
+        fs::write(SWITCH, "").unwrap();
         utility.kill();
         for path in ["/data/greeting", "/data/scratch/note", "/data/sub/inner", "/data-file"] {
             eventually("calls fail", || {
@@ -325,10 +334,7 @@ fn calls_wait_up_to_the_limit_but_a_slow_utility_is_not_dead() {
             });
         }
         await_event("calls fail until there is one");
-        fs::remove_file(&switch).unwrap();
-        await_event("VolumeHealed");
-        pod.assert_whole();
-        assert_eq!(pod.layout(), layout);
+        assert_heals_after_outage(&pod, &layout);
         serve.finish();
     });
 }
@@ -339,8 +345,7 @@ fn an_application_that_restarts_during_an_outage_gets_the_healed_volume() {
         let serve = Serve::start(&[]);
         let pod = start_demanding(switchable());
         let (layout, count) = (pod.layout(), own_mounts().len());
-        let switch = format!("{SHARES}/docs/down");
-        fs::write(&switch, "").unwrap();
+        fs::write(SWITCH, "").unwrap();
         Process::bindfs("docs").kill();
         pod.app.kill();
         pod.peer.kill();
@@ -349,7 +354,7 @@ fn an_application_that_restarts_during_an_outage_gets_the_healed_volume() {
             let said = mountlet(&["describe", "pod", "app"]).success().stdout;
             said.lines().any(|line| line.contains("HealingFailed") && line.contains("x3"))
         });
-        fs::remove_file(&switch).unwrap();
+        fs::remove_file(SWITCH).unwrap();
         let pod = Demanding::find("app");
         pod.assert_whole();
         assert_eq!(pod.layout(), layout);

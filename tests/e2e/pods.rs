@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 
 use crate::sandbox::{
@@ -171,6 +171,14 @@ impl Running {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Lets it open only `spare` more descriptors, or with `None` as many as it may.
+    pub fn limit_descriptors(&self, spare: Option<usize>) {
+        let open = || fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count();
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let limit = Rlimit { current: spare.map(|it| (open() + it) as u64).or(maximum), maximum };
+        prlimit(Pid::from_raw(self.pid().cast_signed()), Resource::Nofile, limit).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) -> &Self {

@@ -229,6 +229,24 @@ fn a_deep_tree_is_measured_and_removed_with_few_descriptors() {
 }
 
 #[test]
+fn a_size_that_cannot_be_measured_is_reported_and_measured_again() {
+    with_busybox(|_| {
+        let node = serve(&[]);
+        let volumes = json!([{"name": "v", "emptyDir": {"sizeLimit": "1Mi"}}]);
+        apply(&[pod_with("exec sleep 600", volumes, json!({}))]);
+        ready("test");
+        node.limit_descriptors(Some(0));
+        eventually("it says so", || node.stderr().contains("v cannot be checked now"));
+        sh("cd root/nodes/*/live/nodes/*/var/lib/kubelet/pods/*/volumes/*/v; fallocate -l 2M file");
+        node.limit_descriptors(None);
+        eventually("it is evicted", || field("pod/test", ".status.reason") == "Evicted");
+        assert!(ctl("get events").contains("FailedMeasurement"));
+        ctl("delete pod test");
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
 fn an_escape_of_a_killed_start_goes_with_the_one_on_top_of_it() {
     with_disk(|sandbox, assert_clean| {
         // This runtime lets the run be killed before its mounts are made.

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::fault::Fault;
@@ -13,15 +13,13 @@ use super::leftovers::{self, Holdings, names};
 use super::slot::{SLOTS, Slot};
 use crate::mount_pods;
 use crate::mounter_fixtures::{BINDFS, Process, merged, mounter, share, transparent};
-use crate::mounter_healing::switchable;
+use crate::mounter_healing::{SWITCH, switchable};
 use crate::pods::{Host, Running, object, yaml};
 use crate::sandbox::{BUSYBOX, Sandbox, command, mountlet_with_input, sh};
 use crate::serve::{apply, ctl, try_ctl};
 use crate::test_driver::{self, DRIVER, TestDriver};
 
 const FILLER: &str = "root/filler";
-/// While it exists, no utility starts.
-const SWITCH: &str = "/run/cases/shares/docs/down";
 
 pub struct World {
     scratch: PathBuf,
@@ -107,9 +105,7 @@ impl World {
             ))),
             Fault::Outage => fs::write(SWITCH, "").unwrap(),
             Fault::FewDescriptors(spare) => {
-                self.limit_descriptors(Some(
-                    names(format!("/proc/{}/fd", self.node().pid())).count() + spare,
-                ));
+                self.node().limit_descriptors(Some(spare));
                 signal_all(0, "bindfs", Signal::KILL);
             }
             _ => {}
@@ -143,15 +139,9 @@ impl World {
             Fault::Kill(place, word) => signal_all(place, word, Signal::KILL),
             Fault::Outage => signal_all(0, "bindfs", Signal::KILL),
             Fault::Silence => signal_all(0, "bindfs", Signal::STOP),
-            Fault::FewDescriptors(_) => self.limit_descriptors(None),
+            Fault::FewDescriptors(_) => self.node().limit_descriptors(None),
             _ => {}
         }
-    }
-
-    fn limit_descriptors(&self, count: Option<usize>) {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let limit = Rlimit { current: count.map(|count| count as u64).or(maximum), maximum };
-        prlimit(Pid::from_raw(self.node().pid().cast_signed()), Resource::Nofile, limit).unwrap();
     }
 
     /// Waits until the pods have gone whose deletion the node has acknowledged. Only a driver's
