@@ -8,8 +8,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The modules that the program shares with the library: each one's name, root and sources.
-const SHARED: [(&str, &str, &str); 2] =
-    [("protocol", "src/protocol.rs", "src/protocol.rs"), ("fuse", "src/fuse/mod.rs", "src/fuse")];
+const SHARED: [(&str, &str, &str); 3] = [
+    ("protocol", "src/protocol.rs", "src/protocol.rs"),
+    ("thread_status", "src/thread_status.rs", "src/thread_status.rs"),
+    ("fuse", "src/fuse/mod.rs", "src/fuse"),
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=embedded");

@@ -31,6 +31,8 @@ kind: Role
 metadata: {name: mountlet-driver, namespace: mountlet-system}
 rules:
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+# A mounter pod is Ready only while its volume is healthy.
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -48,12 +50,13 @@ spec:
   matchConstraints:
     resourceRules:
     - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, DELETE]}
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
   matchConditions:
   - name: driver
     expression: request.userInfo.username == "system:serviceaccount:mountlet-system:mountlet-driver"
   variables:
   - name: pod
-    expression: 'request.operation == "DELETE" ? oldObject : object'
+    expression: 'request.operation == "CREATE" ? object : oldObject'
   - name: node
     expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
   validations:
@@ -194,8 +197,8 @@ spec:
             properties:
               command:
                 description: >-
-                  The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR) and parameters
-                  are expanded.
+                  The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR), $(FS_GROUP) and
+                  parameters are expanded.
                 items:
                   type: string
                 minItems: 1
@@ -339,6 +342,62 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              preUnmount:
+                description: >-
+                  Runs before the unmount and before the utility's pod is stopped. It has to
+                  store what the utility has cached.
+                properties:
+                  exec:
+                    properties:
+                      command:
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                    required:
+                    - command
+                    type: object
+                  timeoutSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - exec
+                type: object
+              readinessProbe:
+                description: >-
+                  Runs after each start of the utility. Applications get the mount once this has
+                  succeeded.
+                properties:
+                  exec:
+                    properties:
+                      command:
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                    required:
+                    - command
+                    type: object
+                  failureThreshold:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  periodSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  timeoutSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - exec
+                type: object
               resources:
                 description: As in a container.
                 properties:

@@ -1,5 +1,6 @@
 //! The connection from a mounter pod to the driver, which may be restarted at any time.
 
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -12,7 +13,10 @@ const BLIND_PAUSE: Duration = Duration::from_secs(1);
 pub struct Driver(OwnedFd);
 
 /// A driver that could not be reached. It tells when it is worth trying again.
-pub struct Absent(Option<OwnedFd>);
+pub struct Absent {
+    watch: Option<OwnedFd>,
+    pub cause: io::Error,
+}
 
 impl Driver {
     pub fn connect() -> Result<Self, Absent> {
@@ -20,7 +24,7 @@ impl Driver {
         connect().or_else(|_| {
             // The driver renames its socket into place. It may have done so before the watch began.
             let watch = sys::watch_arrivals(FOLDER).ok();
-            connect().map_err(|_| Absent(watch))
+            connect().map_err(|cause| Absent { watch, cause })
         })
     }
 
@@ -44,10 +48,10 @@ impl Driver {
 
 impl Absent {
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.0.as_ref().map(AsFd::as_fd)
+        self.watch.as_ref().map(AsFd::as_fd)
     }
 
     pub fn patience(&self) -> Option<Duration> {
-        self.0.is_none().then_some(BLIND_PAUSE)
+        self.watch.is_none().then_some(BLIND_PAUSE)
     }
 }

@@ -1,17 +1,20 @@
 //! The small static program that mountlet carries inside its own binary.
 //!
 //! It does the jobs that outlive mountlet or run where mountlet's libraries are not. `build.rs`
-//! compiles it with `rustc` alone, so it uses no crates. It shares only `src/protocol.rs` and
-//! `src/fuse/`.
+//! compiles it with `rustc` alone, so it uses no crates. It shares only `src/protocol.rs`,
+//! `src/thread_status.rs` and `src/fuse/`.
 
 mod driver;
 mod fusermount;
+mod hook;
 mod lifeline;
 mod log;
 mod monitor;
+mod processes;
 mod relay;
 mod seccomp;
 mod socket;
+mod stack_dump;
 mod supervisor;
 mod sys;
 mod tail;
@@ -22,9 +25,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 #[cfg(standalone)]
-use ::{fuse, protocol};
+use ::{fuse, protocol, thread_status};
 #[cfg(not(standalone))]
-use mountlet::internal::{fuse, protocol};
+use mountlet::internal::{fuse, protocol, thread_status};
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
@@ -34,6 +37,8 @@ fn main() -> ExitCode {
             fusermount::main(&arguments)
         }
         Some((job, rest)) if job == "supervise" => supervisor::main(rest),
+        Some((job, rest)) if job == "premount" => fusermount::premount(rest),
+        Some((job, rest)) if job == "hook" => hook::main(rest),
         Some((job, rest)) if job == "relay" => relay::main(rest),
         Some((job, rest)) if job == "monitor" => monitor::main(rest),
         Some((job, _)) if job == "pause" => pause(),

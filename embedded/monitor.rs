@@ -121,8 +121,7 @@ impl Monitor {
         let streams = self.streams.iter().filter(|_| until_output).map(|(_, pipe)| pipe.as_fd());
         let own = [self.listener.as_fd(), self.signals.as_fd()];
         sys::wait_readable(own.into_iter().chain(callers).chain(streams))?;
-        // Only the wake-up matters, and there may be no signal.
-        let _ = self.signals.read(&mut [0; 1024]);
+        sys::take_signals(&mut self.signals);
         Ok(())
     }
 

@@ -1,12 +1,13 @@
 //! Is PID 1 of a mounter pod: starts the utility when the driver says so, and reports its end.
 //!
-//! `supervise WAIT_SECONDS SECRET_KEY... -- COMMAND...`. It also holds the FUSE descriptors, so
+//! `supervise WAIT_SECONDS MODE [HOOK COUNT SECONDS COMMAND...]... -- SECRET_KEY... -- COMMAND...`,
+//! where `COUNT` is that of the hook's further arguments. It also holds the FUSE descriptors, so
 //! that they outlive the driver, and hands them back to the next one.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
@@ -14,8 +15,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::driver::{Absent, Driver};
+use crate::hook::Run;
 use crate::lifeline::Lifeline;
-use crate::protocol::{FOLDER, MOUNT_POINT, Message, SECRETS};
+use crate::protocol::{FOLDER, Hook, Message, SECRETS};
 use crate::sys;
 use crate::utility::Utility;
 
@@ -23,25 +25,16 @@ use crate::utility::Utility;
 const NOT_RUN: i32 = 127 << 8;
 
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
-    let split = arguments.iter().position(|argument| argument == "--").unwrap_or_default();
-    let ([seconds, secret_keys @ ..], [_, program, arguments @ ..]) = arguments.split_at(split)
-    else {
-        return Err(io::ErrorKind::InvalidInput.into());
-    };
-    let seconds = seconds.to_string_lossy().parse().map_err(io::Error::other)?;
+    let config = Config::parse(arguments).ok_or(io::ErrorKind::InvalidInput)?;
     sys::adopt_orphans()?;
-    // Not a volume of its own, as some utilities refuse a place that is mounted already.
-    // It may exist. If it cannot be made, the utility says so.
-    let _ = fs::create_dir(Path::new(FOLDER).join(MOUNT_POINT));
     let mut supervisor = Supervisor {
-        command: (program, arguments),
-        secret_keys,
-        wait_limit: Duration::from_secs(seconds),
+        config,
         signals: sys::signals_as_file()?,
         driver: Driver::connect(),
         utility: None,
+        runs: BTreeMap::new(),
+        pre_unmount: PreUnmount::NotDue,
         is_relayed: false,
-        is_starting: false,
         held: BTreeMap::new(),
         unserved_since: Instant::now(),
         farewell: None,
@@ -58,20 +51,77 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     Ok(())
 }
 
-struct Supervisor<'a> {
-    command: (&'a OsString, &'a [OsString]),
-    secret_keys: &'a [OsString],
+struct Config<'a> {
     wait_limit: Duration,
+    is_privileged: bool,
+    /// The arguments of the `hook` job, which start with the time limit.
+    hooks: BTreeMap<Hook, &'a [OsString]>,
+    secret_keys: &'a [OsString],
+    command: (&'a OsString, &'a [OsString]),
+}
+
+impl<'a> Config<'a> {
+    fn parse(mut rest: &'a [OsString]) -> Option<Self> {
+        let wait_limit = seconds(rest.split_off_first()?)?;
+        let is_privileged = rest.split_off_first()? == "Privileged";
+        let mut hooks = BTreeMap::new();
+        while let Some(hook) = Hook::named(rest.split_off_first()?.to_str()?) {
+            let count = rest.split_off_first()?.to_str()?.parse().ok()?;
+            hooks.insert(hook, rest.split_off(..count)?);
+        }
+        let secret_keys = rest.split_off(..rest.iter().position(|argument| argument == "--")?)?;
+        Some(Self {
+            wait_limit,
+            is_privileged,
+            hooks,
+            secret_keys,
+            command: rest[1..].split_first()?,
+        })
+    }
+
+    fn environment(&self) -> Vec<(OsString, OsString)> {
+        let folder = Path::new(FOLDER).join(SECRETS);
+        let secret = |key: &OsString| {
+            Some((key.clone(), OsString::from_vec(fs::read(folder.join(key)).ok()?)))
+        };
+        let own = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        let mut path = [format!("{FOLDER}/bin").into(), own];
+        if self.is_privileged {
+            // The shim stands in only for a `fusermount` that the image lacks.
+            path.reverse();
+        }
+        let path = path.join(":".as_ref());
+        self.secret_keys.iter().filter_map(secret).chain([("PATH".into(), path)]).collect()
+    }
+}
+
+fn seconds(argument: &OsString) -> Option<Duration> {
+    argument.to_str()?.parse().ok().map(Duration::from_secs)
+}
+
+struct Supervisor<'a> {
+    config: Config<'a>,
     signals: File,
     driver: Result<Driver, Absent>,
     utility: Option<Utility>,
+    runs: BTreeMap<Hook, Run>,
+    pre_unmount: PreUnmount,
     is_relayed: bool,
-    is_starting: bool,
     held: BTreeMap<u32, OwnedFd>,
     unserved_since: Instant,
     /// How the utility ended after the unmount, for a driver that was away.
     farewell: Option<Message>,
     is_leaving: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PreUnmount {
+    NotDue,
+    /// It waits until a relay has closed all files.
+    Due,
+    Running {
+        were_files_closed: bool,
+    },
 }
 
 impl Supervisor<'_> {
@@ -80,7 +130,7 @@ impl Supervisor<'_> {
         // Without a driver, nobody else would end the wait of a dead utility's callers.
         let running = self.utility.as_ref().map(|utility| utility.generation);
         let is_deserted = self.driver.is_err() && self.held.keys().any(|&it| Some(it) != running);
-        let left = self.wait_limit.saturating_sub(self.unserved_since.elapsed());
+        let left = self.config.wait_limit.saturating_sub(self.unserved_since.elapsed());
         if is_deserted && left.is_zero() {
             self.held.retain(|&generation, _| Some(generation) == running);
         }
@@ -91,7 +141,7 @@ impl Supervisor<'_> {
         let draining = self.utility.as_ref().and_then(Utility::patience);
         let limit = [patience, draining, is_deserted.then_some(left)].into_iter().flatten().min();
         let fds = self.utility.iter().flat_map(Utility::fds).chain([self.signals.as_fd()]);
-        let ready = sys::ready(fds.chain(driver), limit)?;
+        let ready = sys::ready(fds.chain(self.runs.values().map(Run::fd)).chain(driver), limit)?;
         Ok(driver.is_none_or(|driver| ready.contains(&driver.as_raw_fd())))
     }
 
@@ -105,7 +155,7 @@ impl Supervisor<'_> {
             (Some(Message::Release(generation)), _) => drop(self.held.remove(&generation)),
             (Some(Message::Start(generation)), None) => self.start(generation),
             (Some(Message::Served), Some(utility)) => {
-                self.is_starting = false;
+                utility.is_starting = false;
                 let generation = utility.generation;
                 // A privileged utility has opened the device by itself.
                 if let Some(device) = utility.watch_servers()
@@ -115,8 +165,14 @@ impl Supervisor<'_> {
                     self.held.insert(generation, device);
                 }
             }
+            (Some(Message::Check), Some(utility)) => utility.check(),
             (Some(Message::Kill), Some(utility)) => utility.kill(),
-            (Some(Message::Finish), Some(utility)) => utility.finish(),
+            (Some(Message::Finish), Some(utility)) => {
+                utility.is_finishing = true;
+                utility.unwatch_servers();
+            }
+            (Some(Message::Run(Hook::PreUnmount)), _) => self.ask_for_pre_unmount(),
+            (Some(Message::Run(hook)), _) => self.run(hook),
             (Some(Message::Relayed), _) => self.is_relayed = true,
             (Some(Message::Lifeline(socket)), Some(utility)) => {
                 utility.lifeline = fd.map(|line| Lifeline::new(line, socket));
@@ -134,58 +190,110 @@ impl Supervisor<'_> {
     }
 
     fn hear_signals(&mut self) {
-        // A `signalfd_siginfo`, which starts with the signal's number.
-        let mut record = [0; 128];
-        while self.signals.read_exact(&mut record).is_ok() {
-            let signal = u32::from_ne_bytes([record[0], record[1], record[2], record[3]]);
-            if [sys::SIGTERM, sys::SIGINT].map(u32::from).contains(&signal) {
-                self.is_leaving = true;
-                self.utility.iter_mut().for_each(Utility::terminate);
+        let signals = sys::take_signals(&mut self.signals);
+        if !self.is_leaving && signals.iter().any(|it| [sys::SIGTERM, sys::SIGINT].contains(it)) {
+            self.is_leaving = true;
+            let is_serving = |it: &Utility| !it.is_starting && !it.is_finishing;
+            if self.config.hooks.contains_key(&Hook::PreUnmount)
+                && self.utility.as_ref().is_some_and(is_serving)
+            {
+                self.ask_for_pre_unmount();
             }
         }
     }
 
     fn start(&mut self, generation: u32) {
+        let Config { command, .. } = self.config;
         self.farewell = None;
-        match Utility::start(generation, self.command, self.environment(), self.is_relayed) {
-            Ok(utility) => (self.utility, self.is_starting) = (Some(utility), true),
+        match Utility::start(generation, command, self.config.environment(), self.is_relayed) {
+            Ok(utility) => self.utility = Some(utility),
             Err(error) => {
-                let reason = format!("cannot run {}: {error}", self.command.0.display());
+                let reason = format!("cannot run {}: {error}", command.0.display());
                 self.send(&Message::Ended(NOT_RUN, reason), None);
             }
         }
     }
 
-    fn environment(&self) -> Vec<(OsString, OsString)> {
-        let folder = Path::new(FOLDER).join(SECRETS);
-        let secret = |key: &OsString| {
-            Some((key.clone(), OsString::from_vec(fs::read(folder.join(key)).ok()?)))
-        };
-        let mut path = OsString::from(format!("{FOLDER}/bin:"));
-        path.push(std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()));
-        self.secret_keys.iter().filter_map(secret).chain([("PATH".into(), path)]).collect()
+    fn ask_for_pre_unmount(&mut self) {
+        if self.pre_unmount == PreUnmount::NotDue {
+            self.pre_unmount = PreUnmount::Due;
+        }
+    }
+
+    /// Starts a hook, unless it runs.
+    fn run(&mut self, hook: Hook) {
+        if !self.runs.contains_key(&hook) {
+            let arguments = self.config.hooks.get(&hook).copied().unwrap_or_default();
+            match Run::start(arguments, self.config.environment()) {
+                Ok(run) => drop(self.runs.insert(hook, run)),
+                Err(error) => self.conclude(hook, Err(format!("cannot be started: {error}"))),
+            }
+        }
+    }
+
+    fn tend_hooks(&mut self) {
+        for hook in Vec::from_iter(self.runs.keys().copied()) {
+            if let Some(verdict) = self.runs.get_mut(&hook).and_then(Run::verdict) {
+                self.runs.remove(&hook);
+                self.conclude(hook, verdict);
+            }
+        }
+        if self.pre_unmount != PreUnmount::Due {
+            return;
+        }
+        let limit = self.config.hooks.get(&Hook::PreUnmount).and_then(|it| seconds(it.first()?));
+        let lifeline = self.utility.as_mut().and_then(|it| it.lifeline.as_mut());
+        let closed = lifeline.map_or(Some(true), |it| it.close_files(limit.unwrap_or_default()));
+        if let Some(were_files_closed) = closed {
+            // The hook may be what ends the server.
+            self.utility.iter_mut().for_each(Utility::unwatch_servers);
+            self.pre_unmount = PreUnmount::Running { were_files_closed };
+            self.run(Hook::PreUnmount);
+        }
+    }
+
+    fn conclude(&mut self, hook: Hook, mut verdict: Result<(), String>) {
+        if hook == Hook::PreUnmount {
+            let state = std::mem::replace(&mut self.pre_unmount, PreUnmount::NotDue);
+            if state == (PreUnmount::Running { were_files_closed: false }) {
+                verdict = verdict.and(Err("ran before the utility had closed all files".into()));
+            }
+        }
+        self.send(&Message::Ran(hook, verdict), None);
     }
 
     fn tend_utility(&mut self) {
-        let Some(utility) = &mut self.utility else {
-            while sys::reap().is_some() {}
-            return;
+        let ended = match &mut self.utility {
+            Some(utility) => utility.reap(),
+            None => {
+                while sys::reap().is_some() {}
+                None
+            }
         };
-        let ended = utility.reap();
-        let has_spoken = utility.copy_output();
+        if ended.is_some() && self.pre_unmount == PreUnmount::Due {
+            self.conclude(Hook::PreUnmount, Err("was not run, as the utility had ended".into()));
+        }
+        // After the reaping, so that a hook's verdict comes before the news of the end.
+        self.tend_hooks();
+        let Some(utility) = &mut self.utility else { return };
+        if self.is_leaving && !utility.is_terminating && self.pre_unmount == PreUnmount::NotDue {
+            utility.terminate();
+        }
+        let has_spoken = utility.output.copy();
         if let Some(status) = ended.filter(|_| utility.is_finishing) {
             self.farewell = Some(Message::Finished(status.into_raw(), utility.last_output()));
         }
         let news = match ended {
             Some(status) => Message::Ended(status.into_raw(), utility.last_output()),
-            None if has_spoken && self.is_starting => Message::Output(utility.last_output()),
+            None if utility.is_stuck() => Message::Stuck,
+            None if has_spoken && utility.is_starting => Message::Output(utility.last_output()),
             None => return,
         };
         if ended.is_some() {
             (self.utility, self.unserved_since) = (None, Instant::now());
         }
         // If the pod is leaving, the end of the connection is the news.
-        if !self.is_leaving {
+        if ended.is_none() || !self.is_leaving {
             self.send(&news, None);
         }
     }

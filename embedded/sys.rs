@@ -4,8 +4,8 @@
 
 use std::ffi::{CString, c_char, c_int, c_long, c_short, c_ulong};
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -25,6 +25,7 @@ const P_ALL: c_int = 0;
 const IN_MOVED_TO: u32 = 0x80;
 pub const POLLIN: c_short = 1;
 pub const POLLOUT: c_short = 4;
+const F_SETFD: c_int = 2;
 const F_SETFL: c_int = 4;
 const O_NONBLOCK: c_int = 0o4000;
 pub const O_CLOEXEC: c_int = 0o2000000;
@@ -63,6 +64,7 @@ unsafe extern "C" {
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     pub fn syscall(number: c_long, ...) -> c_long;
     pub fn prctl(option: c_int, ...) -> c_int;
+    pub fn dup2(from: c_int, to: c_int) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn signal(signal: c_int, handler: usize) -> usize;
     fn sigprocmask(how: c_int, set: &SignalSet, old: Option<&mut SignalSet>) -> c_int;
@@ -119,6 +121,17 @@ pub fn signals_as_file() -> io::Result<File> {
     }
 }
 
+/// Returns the numbers of the signals that have come to a file from [`signals_as_file`].
+pub fn take_signals(file: &mut File) -> Vec<u8> {
+    // A `signalfd_siginfo`, which starts with the signal's number.
+    let mut record = [0; 128];
+    let next = || {
+        file.read_exact(&mut record).ok()?;
+        Some(u32::from_ne_bytes(*record.first_chunk()?) as u8)
+    };
+    std::iter::from_fn(next).collect()
+}
+
 pub fn send_signal(pid: u32, signal: u8) {
     kill(pid.cast_signed(), signal.into());
 }
@@ -134,6 +147,15 @@ pub fn reap() -> Option<(u32, ExitStatus)> {
 pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     // SAFETY: this command takes one integer.
     checked(unsafe { fcntl(fd.as_fd().as_raw_fd(), F_SETFL, O_NONBLOCK) }).map(drop)
+}
+
+/// Leaves `fd` open under `number`, for the program that this process is about to become.
+pub fn bequeath(fd: OwnedFd, number: RawFd) -> io::Result<()> {
+    // SAFETY: this process opens nothing more, and the second command takes one integer.
+    unsafe {
+        checked(dup2(fd.into_raw_fd(), number))?;
+        checked(fcntl(number, F_SETFD, 0)).map(drop)
+    }
 }
 
 /// Sleeps until one of `fds` can be read or has been closed.

@@ -1,17 +1,21 @@
 //! One run of a mount utility, with all the processes that it starts.
 
 use std::ffi::OsString;
-use std::fs;
-use std::io::{self, PipeReader, Read, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
-use std::process::{Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
 
 use crate::lifeline::Lifeline;
-use crate::tail::Tail;
+use crate::processes::{self, memory_kills, signal_descendants};
+use crate::tail::Output;
 use crate::{seccomp, sys};
+
+/// How long killed processes may take to end before they count as stuck.
+const KILL_TIME: Duration = Duration::from_millis(100);
+/// The pause before that is said again.
+const STUCK_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Utility {
     pub generation: u32,
@@ -19,16 +23,20 @@ pub struct Utility {
     /// The exit status of the main process or, if that succeeded, of the first that failed after
     /// it.
     status: Option<ExitStatus>,
-    output: Option<PipeReader>,
-    tail: Tail,
-    /// A pidfd for each process that has the FUSE descriptor.
-    servers: Vec<OwnedFd>,
+    pub output: Output,
+    /// The id and a pidfd of each process that has the FUSE descriptor.
+    servers: Vec<(u32, OwnedFd)>,
+    /// The processes that were dying at the last check.
+    dying: Vec<u32>,
     pub lifeline: Option<Lifeline>,
     /// The pod's count of OOM kills when this run started.
     memory_kills: u64,
-    is_doomed: bool,
+    /// Once its processes are being killed, when they will count as stuck.
+    doom: Option<Instant>,
+    /// Its mount has not answered yet.
+    pub is_starting: bool,
     pub is_finishing: bool,
-    is_terminating: bool,
+    pub is_terminating: bool,
 }
 
 impl Utility {
@@ -38,61 +46,45 @@ impl Utility {
         environment: Vec<(OsString, OsString)>,
         is_relayed: bool,
     ) -> io::Result<Self> {
-        let (output, writer) = io::pipe()?;
-        sys::set_nonblocking(&output)?;
         let mut command = Command::new(program);
-        command.args(arguments).envs(environment);
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let output = Output::of(command.args(arguments).envs(environment))?;
         if is_relayed {
             seccomp::forbid_spliced_replies(&mut command);
         }
         let memory_kills = memory_kills();
-        let main = sys::unblocking_signals(&mut command).spawn()?.id();
-        let (output, tail, servers) = (Some(output), Tail::default(), Vec::new());
-        let (is_doomed, is_terminating) = (false, false);
         Ok(Self {
             generation,
-            main,
+            main: sys::unblocking_signals(&mut command).spawn()?.id(),
             status: None,
             output,
-            tail,
-            servers,
+            servers: Vec::new(),
+            dying: Vec::new(),
             lifeline: None,
             memory_kills,
-            is_doomed,
+            doom: None,
+            is_starting: true,
             is_finishing: false,
-            is_terminating,
+            is_terminating: false,
         })
     }
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let own = self.output.iter().map(AsFd::as_fd).chain(self.servers.iter().map(AsFd::as_fd));
-        own.chain(self.lifeline.as_ref().and_then(Lifeline::fd))
+        let lifeline = self.lifeline.as_ref().and_then(Lifeline::fd);
+        self.server_fds().chain(self.output.fd()).chain(lifeline)
     }
 
-    /// Returns how long the supervisor may sleep before [`Utility::reap`] has something to do.
+    fn server_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.servers.iter().map(|(_, process)| process.as_fd())
+    }
+
+    /// Returns how long the supervisor may sleep before it has to look at the utility again.
     pub fn patience(&self) -> Option<Duration> {
-        self.lifeline.as_ref()?.patience()
-    }
-
-    /// Passes some output on to the pod's log. Returns whether there was any.
-    pub fn copy_output(&mut self) -> bool {
-        let mut buffer = [0; 64 << 10];
-        match self.output.as_mut().map(|pipe| pipe.read(&mut buffer)) {
-            Some(Ok(0)) => self.output = None,
-            Some(Ok(length)) => {
-                // A closed log must not stop the utility.
-                let _ = io::stderr().write_all(&buffer[..length]);
-                self.tail.push(&buffer[..length]);
-                return true;
-            }
-            _ => {}
-        }
-        false
+        let doom = self.doom.map(|at| at.saturating_duration_since(Instant::now()));
+        doom.into_iter().chain(self.lifeline.as_ref().and_then(Lifeline::patience)).min()
     }
 
     pub fn last_output(&self) -> String {
-        let output = self.tail.text();
+        let output = self.output.tail.text();
         if memory_kills() > self.memory_kills {
             return format!("it ran out of memory; raise the Mounter's limits.memory\n{output}");
         }
@@ -105,32 +97,51 @@ impl Utility {
         self.servers.clear();
         let socket = self.lifeline.as_ref().map(|it| format!("socket:[{}]", it.socket));
         let (file, mut device) = (socket.as_deref().unwrap_or("dev/fuse"), None);
-        for pid in processes().filter(|&pid| pid != std::process::id()) {
-            if let (Some(number), Ok(server)) = (descriptor_of(pid, file), sys::open_process(pid)) {
+        for pid in processes::all().filter(|&pid| pid != std::process::id()) {
+            if let Some(number) = processes::descriptor_of(pid, file)
+                && let Ok(server) = sys::open_process(pid)
+            {
                 device = device.or_else(|| sys::copy_descriptor(&server, number).ok());
-                self.servers.push(server);
+                self.servers.push((pid, server));
             }
         }
         device.filter(|_| socket.is_none())
     }
 
-    /// Lets the utility take its time, as its volume is being unmounted.
-    pub fn finish(&mut self) {
+    /// Lets the servers end without the rest, which may be storing their data.
+    pub fn unwatch_servers(&mut self) {
         self.servers.clear();
-        self.is_finishing = true;
+    }
+
+    /// Finds a server that has died and cannot end. It waits for its own mount, and so for itself.
+    pub fn check(&mut self) {
+        let servers = Vec::from_iter(self.servers.iter().map(|&(pid, _)| pid));
+        let watched = if servers.is_empty() { processes::descendants() } else { servers };
+        let dying = Vec::from_iter(watched.iter().copied().filter(|&it| processes::is_dying(it)));
+        // Until the mount answers, any process may be the server, or a step of a script that ends.
+        let has_lingerer = self.is_starting && dying.iter().any(|it| self.dying.contains(it));
+        if has_lingerer || !dying.is_empty() && dying == watched {
+            self.kill();
+        }
+        self.dying = dying;
+    }
+
+    /// Tells, now and then, that processes have outlasted their kill.
+    pub fn is_stuck(&mut self) -> bool {
+        let now = Instant::now();
+        self.doom.as_mut().filter(|at| **at <= now).map(|at| *at = now + STUCK_PAUSE).is_some()
     }
 
     pub fn kill(&mut self) {
-        self.is_doomed = true;
+        self.doom.get_or_insert(Instant::now() + KILL_TIME);
     }
 
     pub fn terminate(&mut self) {
         self.is_terminating = true;
         match &mut self.lifeline {
             Some(lifeline) if !self.is_finishing => {
-                // What runs beside the server may be storing its data.
-                self.servers.clear();
                 lifeline.ask_for_drain();
+                self.unwatch_servers();
             }
             _ => signal_descendants(sys::SIGTERM),
         }
@@ -141,14 +152,17 @@ impl Utility {
         if self.lifeline.as_mut().is_some_and(Lifeline::has_run_out) {
             signal_descendants(sys::SIGTERM);
         }
-        let servers = self.servers.iter().map(AsFd::as_fd);
-        if sys::ready(servers, Some(Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
+        if sys::ready(self.server_fds(), Some(Duration::ZERO)).is_ok_and(|any| !any.is_empty()) {
             self.watch_servers();
-            self.is_doomed |= self.servers.is_empty();
+            if self.servers.is_empty() {
+                self.kill();
+            }
         }
         while let Some((pid, status)) = sys::reap() {
             // A utility that forks into the background has succeeded so far.
-            self.is_doomed |= pid == self.main && !status.success() && !self.is_terminating;
+            if pid == self.main && !status.success() && !self.is_terminating {
+                self.kill();
+            }
             if pid == self.main || self.status.is_some_and(|first| first.success()) {
                 self.status = Some(status);
             }
@@ -156,47 +170,10 @@ impl Utility {
         if !sys::has_children() {
             return Some(self.status.unwrap_or(ExitStatus::from_raw(0)));
         }
-        if self.is_doomed {
+        if self.doom.is_some() {
             // One that is born meanwhile is adopted, and goes in the next round.
             signal_descendants(sys::SIGKILL);
         }
         None
     }
-}
-
-/// How many processes of this container the kernel has killed for memory, under cgroup v2 or v1.
-fn memory_kills() -> u64 {
-    let read = |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(name));
-    let counters = read("memory.events").or_else(|_| read("memory/memory.oom_control"));
-    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
-    counters.ok().and_then(|text| text.lines().find_map(count)).unwrap_or(0)
-}
-
-fn processes() -> impl Iterator<Item = u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
-/// Sends `signal` to this process's descendants. That leaves out what `kubectl exec` has started.
-fn signal_descendants(signal: u8) {
-    let parent_of = |pid: u32| -> Option<u32> {
-        let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let after_name = status.rsplit(|&byte| byte == b')').next()?;
-        str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
-    };
-    let mut others: Vec<_> = processes().map(|pid| (pid, parent_of(pid))).collect();
-    let mut parents = vec![std::process::id()];
-    while let Some(parent) = parents.pop() {
-        for (child, _) in others.extract_if(.., |(_, its)| *its == Some(parent)) {
-            sys::send_signal(child, signal);
-            parents.push(child);
-        }
-    }
-}
-
-/// Returns the number under which a process has open a file whose name ends with `name`.
-fn descriptor_of(pid: u32, name: &str) -> Option<i32> {
-    let is_it = |link: &Path| link.read_link().is_ok_and(|file| file.ends_with(name));
-    let mut entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
-    entries.find(|entry| is_it(&entry.path()))?.file_name().to_str()?.parse().ok()
 }

@@ -29,6 +29,7 @@ mod redact;
 mod report;
 mod state;
 mod store;
+mod thread_status;
 mod volume;
 
 pub use cli::main;
@@ -67,6 +68,10 @@ pub mod internal {
 
     pub mod protocol {
         pub use crate::protocol::*;
+    }
+
+    pub mod thread_status {
+        pub use crate::thread_status::*;
     }
 }
 

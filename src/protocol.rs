@@ -18,6 +18,27 @@ pub const NODE_CGROUP: &str = "mountlet-relays";
 /// Stands for the middle of a line of output that was too long.
 pub const OMISSION: &str = " [...] ";
 
+/// A command of the Mounter's that the supervisor runs beside the utility.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    ReadinessProbe,
+    PreUnmount,
+}
+
+impl Hook {
+    /// Returns the name of its field in a Mounter.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReadinessProbe => "readinessProbe",
+            Self::PreUnmount => "preUnmount",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::ReadinessProbe, Self::PreUnmount].into_iter().find(|hook| hook.name() == name)
+    }
+}
+
 /// `Hold` and `Release` carry a connection's id. The other unnamed numbers are a generation's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
@@ -33,6 +54,10 @@ pub enum Message {
     Ended(i32, String),
     /// Before a hello: the `Ended` of a utility that had been told to finish, once more.
     Finished(i32, String),
+    /// The utility has been killed, and some of its processes do not end.
+    Stuck,
+    /// A hook has succeeded, or how it has failed.
+    Ran(Hook, Result<(), String>),
 
     Start(u32),
     /// The mount answers, so some process has its descriptor by now.
@@ -42,16 +67,23 @@ pub enum Message {
     Kill,
     /// The volume is being unmounted, and the utility may take its time to end.
     Finish,
+    /// Calls are held up. The utility may have died in a call on its own mount, which gives no sign.
+    Check,
+    Run(Hook),
     /// The next utility will get a socket to a relay in the place of the FUSE descriptor.
     Relayed,
     /// Comes with one end of a socket pair, which the supervisor closes when the utility has ended.
-    /// A byte to the relay asks for a drain, and one back says that it is done. Has the inode
-    /// number of the utility's socket.
+    /// Has the inode number of the utility's socket.
     Lifeline(u64),
 
     /// To a relay, three times: with its end of a utility's socket, the utility's end, and its end
     /// of the lifeline.
     Link(u32),
+    /// After the links, with the FUSE descriptor of the mount that this utility sees.
+    OwnMount,
+    /// Before the links: the utility is to get no call of an application until `GoOn`.
+    HoldBack,
+    GoOn,
     /// From a relay: the utility has taken over, and calls go on.
     Ready(u32),
     /// The utility cannot serve this connection, for this reason.
@@ -81,6 +113,14 @@ impl Message {
             Self::Output(output) => format!("output {output}"),
             Self::Ended(status, output) => format!("ended {status} {output}"),
             Self::Finished(status, output) => format!("finished {status} {output}"),
+            Self::Stuck => "stuck".to_owned(),
+            Self::Ran(hook, Ok(())) => format!("ran {}", hook.name()),
+            Self::Ran(hook, Err(how)) => format!("ran {} {how}", hook.name()),
+            Self::Check => "check".to_owned(),
+            Self::Run(hook) => format!("run {}", hook.name()),
+            Self::OwnMount => "own-mount".to_owned(),
+            Self::HoldBack => "hold-back".to_owned(),
+            Self::GoOn => "go-on".to_owned(),
             Self::Start(generation) => format!("start {generation}"),
             Self::Served => "served".to_owned(),
             Self::Release(connection) => format!("release {connection}"),
@@ -111,6 +151,16 @@ impl Message {
             "output" => Self::Output(text.to_owned()),
             "ended" => numbered(text, Self::Ended)?,
             "finished" => numbered(text, Self::Finished)?,
+            "stuck" => Self::Stuck,
+            "ran" => match text.split_once(' ') {
+                Some((hook, how)) => Self::Ran(Hook::named(hook)?, Err(how.to_owned())),
+                None => Self::Ran(Hook::named(text)?, Ok(())),
+            },
+            "check" => Self::Check,
+            "run" => Self::Run(Hook::named(text)?),
+            "own-mount" => Self::OwnMount,
+            "hold-back" => Self::HoldBack,
+            "go-on" => Self::GoOn,
             "start" => Self::Start(text.parse().ok()?),
             "served" => Self::Served,
             "release" => Self::Release(text.parse().ok()?),

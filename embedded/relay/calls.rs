@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use crate::fuse::MAX_MESSAGE;
 use crate::sys::{self, checked};
 
+const ENODEV: i32 = 19;
 const MSG_DONTWAIT: c_int = 0x40;
 pub const SHUT_RD: c_int = 0;
 pub const SHUT_WR: c_int = 1;
@@ -34,7 +35,6 @@ unsafe extern "C" {
     fn pivot_root(new: *const c_char, old: *const c_char) -> c_int;
     fn umount2(target: *const c_char, flags: c_int) -> c_int;
     fn setgroups(count: usize, groups: *const u32) -> c_int;
-    fn dup2(from: c_int, to: c_int) -> c_int;
     safe fn shutdown(fd: c_int, how: c_int) -> c_int;
     safe fn unshare(flags: c_int) -> c_int;
     safe fn setresgid(real: u32, effective: u32, saved: u32) -> c_int;
@@ -76,6 +76,11 @@ impl Inbox {
     }
 }
 
+/// After any other error of a read there is no request, or its caller has taken it back.
+pub fn is_unmounted(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(ENODEV)
+}
+
 /// Receives the start of a packet without waiting, and drops its rest.
 pub fn receive_start(socket: BorrowedFd<'_>, start: &mut [u8]) -> io::Result<usize> {
     let buffer = start.as_mut_ptr().cast();
@@ -92,7 +97,7 @@ pub fn shut_down(socket: BorrowedFd<'_>, how: c_int) {
 /// Call it before there are threads.
 pub fn fork_into_background() -> io::Result<bool> {
     // SAFETY: there is one thread, and both descriptors stay open.
-    unsafe { Ok(checked(fork())? == 0 && checked(dup2(1, 2)).map(|_| true)?) }
+    unsafe { Ok(checked(fork())? == 0 && checked(sys::dup2(1, 2)).map(|_| true)?) }
 }
 
 /// Leaves the network and all mounts. The root becomes a `/proc` that has only the processes.

@@ -1,7 +1,7 @@
 //! The kernel's end of the connection.
 
 use std::cell::OnceCell;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -10,13 +10,10 @@ use std::thread;
 
 use crate::fuse::Kernel;
 use crate::sys;
+use crate::thread_status::ThreadStatus;
 
 /// How many notifications may wait. Further ones are dropped.
 const MOST_NOTIFICATIONS: usize = 4096;
-/// In `/proc/PID/stat`, counted from the field after the name.
-const FLAGS_FIELD: usize = 6;
-const PENDING_SIGNALS_FIELD: usize = 28;
-const PF_SIGNALED: u64 = 0x400;
 
 #[derive(Clone)]
 pub struct Device {
@@ -58,13 +55,6 @@ impl Kernel for Device {
 
     fn is_dying(&mut self, pid: u32) -> bool {
         // The relay's root is a `/proc`.
-        let status = fs::read(format!("/{pid}/stat")).unwrap_or_default();
-        let after_name = status.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-        let fields = String::from_utf8_lossy(after_name);
-        let field =
-            |index| fields.split_whitespace().nth(index).and_then(|it| it.parse::<u64>().ok());
-        // The kernel turns any fatal signal into a SIGKILL for each thread.
-        field(PENDING_SIGNALS_FIELD).is_some_and(|signals| signals & 1 << (sys::SIGKILL - 1) != 0)
-            || field(FLAGS_FIELD).is_some_and(|flags| flags & PF_SIGNALED != 0)
+        ThreadStatus::read(format!("/{pid}")).is_killed()
     }
 }

@@ -24,14 +24,13 @@ use calls::Inbox;
 use device::Device;
 use driver::Driver;
 use pace::Pace;
-use session::{Session, Signal};
+use session::{Session, Signal, Stage};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long the relay has to be idle before it gives memory back.
 const REST: Duration = Duration::from_secs(1);
 /// How long the relay polls for requests and replies before it looks at its other descriptors.
 const BURST: Duration = Duration::from_millis(1);
-const ENODEV: i32 = 19;
 
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let arguments: Vec<_> = arguments.iter().filter_map(|it| it.to_str()).collect();
@@ -70,6 +69,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         driver,
         session,
         links,
+        first_stage: Stage::TakingOver,
         inbox,
         pace,
         start,
@@ -88,6 +88,7 @@ struct Process {
     session: Option<Session>,
     /// The descriptors for the next session that have come so far.
     links: Vec<OwnedFd>,
+    first_stage: Stage,
     inbox: Inbox,
     pace: Pace,
     start: Instant,
@@ -99,21 +100,24 @@ impl Process {
     fn run(mut self) -> io::Result<()> {
         let (mut last_tick, mut is_rested, mut is_polling) = (self.start, true, false);
         while !self.is_done() {
-            let [socket, lifeline] = Session::waits(self.session.as_ref());
+            let [socket, lifeline, own] = Session::waits(self.session.as_ref());
             let [listener, driver] = self.driver.waits();
             let device =
                 PollFd::new(self.unmounted_at.is_none().then(|| self.device.as_fd()), POLLIN);
-            let mut waits = [device, socket, lifeline, listener, driver];
+            let mut waits = [device, socket, lifeline, own, listener, driver];
             let ticks = self.relay.needs_ticks() || self.unmounted_at.is_some();
             let retry = self.session.as_ref().and_then(Session::patience);
             let limit = retry.or(ticks.then_some(TICK)).or((!is_rested).then_some(REST));
             sys::wait(&mut waits, if is_polling { Some(Duration::ZERO) } else { limit })?;
             let now = Instant::now();
-            let [device, socket, lifeline, listener, driver] = waits.map(|it| it.revents != 0);
+            let [device, socket, lifeline, own, listener, driver] = waits.map(|it| it.revents != 0);
 
             self.relay.set_time(now - self.start);
             let reply = socket.then(|| self.hear_utility()).flatten();
             let request = device.then(|| self.hear_kernel(now)).flatten();
+            if own && let Some(session) = &mut self.session {
+                session.hear_own_mount(&mut self.inbox);
+            }
             if lifeline {
                 self.hear_lifeline();
             }
@@ -182,8 +186,7 @@ impl Process {
     /// Takes a request, if there is one, and returns its length.
     fn hear_kernel(&mut self, now: Instant) -> Option<usize> {
         let read = self.inbox.read(self.device.as_fd());
-        // After any other error there is no request, or its caller has taken it back.
-        let is_gone = read.as_ref().is_err_and(|error| error.raw_os_error() == Some(ENODEV));
+        let is_gone = read.as_ref().is_err_and(calls::is_unmounted);
         if is_gone && self.unmounted_at.is_none() {
             self.unmounted_at = Some(now);
             self.relay.finish();
@@ -205,7 +208,10 @@ impl Process {
 
     fn hear_lifeline(&mut self) {
         match self.session.as_ref().and_then(Session::signal) {
-            Some(Signal::Drain) => self.relay.drain(),
+            Some(Signal::Drain { stops_short }) => {
+                self.session.iter_mut().for_each(|session| session.stops_short = stops_short);
+                self.relay.drain();
+            }
             Some(Signal::Ended) => self.end_session(),
             None => {}
         }
@@ -224,28 +230,48 @@ impl Process {
     /// Takes a message from the driver. Returns it, unless it has been dealt with.
     fn hear_driver(&mut self) -> Option<Message> {
         let (message, fd) = self.driver.receive()?;
-        let Message::Link(generation) = message else { return Some(message) };
-        self.links.extend(fd);
-        if self.links.len() == Session::DESCRIPTORS {
-            self.end_session();
-            let descriptors = std::mem::take(&mut self.links).try_into().ok()?;
-            self.session = Some(Session::new(generation, descriptors));
-            self.relay.connect();
+        match (message, &mut self.session) {
+            (Message::HoldBack, _) => self.first_stage = Stage::HeldBack,
+            (Message::Link(generation), _) => self.link(generation, fd),
+            (Message::OwnMount, Some(session)) => session.serve_own_mount(fd?),
+            (Message::GoOn, Some(session)) if session.stage == Stage::HeldBack => {
+                session.stage = Stage::TakingOver;
+            }
+            (other, _) => return Some(other),
         }
         None
     }
 
+    fn link(&mut self, generation: u32, fd: Option<OwnedFd>) {
+        self.links.extend(fd);
+        if self.links.len() == Session::DESCRIPTORS
+            && let Ok(descriptors) = std::mem::take(&mut self.links).try_into()
+        {
+            self.end_session();
+            let stage = std::mem::replace(&mut self.first_stage, Stage::TakingOver);
+            self.session = Some(Session::new(generation, stage, descriptors));
+            self.relay.connect();
+        }
+    }
+
     fn greet_driver(&mut self) {
         self.links.clear();
-        let serving = self.session.as_ref().filter(|it| it.is_ready).map(|it| it.generation);
+        // One that has been drained for its `preUnmount` has to be left to finish that.
+        let serves = |it: &&Session| matches!(it.stage, Stage::Serving | Stage::Drained);
+        let serving = self.session.as_ref().filter(serves).map(|it| it.generation);
         self.driver.greet(self.connection, self.device.as_fd(), serving);
     }
 
     fn speak(&mut self) {
         self.pass_reports_on();
-        if let Some(session) = &mut self.session {
-            session.send(&mut self.relay);
+        let Some(session) = &mut self.session else { return };
+        if session.stage == Stage::Drained && (!session.stops_short || self.unmounted_at.is_some())
+        {
+            session.stage = Stage::Closing;
+            self.driver.queue(Message::Drained);
+            self.driver.flush();
         }
+        session.send(&mut self.relay);
     }
 
     fn pass_reports_on(&mut self) {
@@ -261,12 +287,12 @@ impl Process {
                     Message::Failed(session.generation, reason)
                 }
                 (Report::Ready, Some(session)) => {
-                    session.is_ready = true;
+                    session.stage = Stage::Serving;
                     Message::Ready(session.generation)
                 }
                 (Report::Drained, Some(session)) => {
-                    session.close();
-                    Message::Drained
+                    session.set_drained();
+                    continue;
                 }
             };
             self.driver.queue(message);

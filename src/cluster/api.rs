@@ -11,14 +11,16 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{ObjectReference, Pod, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
+use kube::api::Patch;
 use kube::runtime::events::{self, EventType, Recorder, Reporter};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
+use serde_json::json;
 use tokio::sync::{OnceCell, mpsc, watch};
 
 use super::metrics::Metrics;
 use crate::driver::{
-    Backend, Consumer, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL,
+    Backend, Consumer, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL, serving,
 };
 use crate::log::OrLog;
 use crate::manifest::mounter::{DRIVER, Mounter};
@@ -190,6 +192,18 @@ impl Backend for Cluster {
                 }
                 result => result.map(drop).map_err(plain),
             }
+        }
+        .boxed()
+    }
+
+    fn show_health<'a>(
+        &'a self,
+        name: &'a str,
+        trouble: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<()>> {
+        async move {
+            let patch = Patch::Strategic(json!({"status": {"conditions": [serving(trouble)]}}));
+            self.pods.patch_status(name, &Default::default(), &patch).await.map(drop).map_err(plain)
         }
         .boxed()
     }

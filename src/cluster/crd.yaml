@@ -34,8 +34,8 @@ spec:
             properties:
               command:
                 description: >-
-                  The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR) and parameters
-                  are expanded.
+                  The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR), $(FS_GROUP) and
+                  parameters are expanded.
                 items:
                   type: string
                 minItems: 1
@@ -179,6 +179,62 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              preUnmount:
+                description: >-
+                  Runs before the unmount and before the utility's pod is stopped. It has to
+                  store what the utility has cached.
+                properties:
+                  exec:
+                    properties:
+                      command:
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                    required:
+                    - command
+                    type: object
+                  timeoutSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - exec
+                type: object
+              readinessProbe:
+                description: >-
+                  Runs after each start of the utility. Applications get the mount once this has
+                  succeeded.
+                properties:
+                  exec:
+                    properties:
+                      command:
+                        items:
+                          type: string
+                        minItems: 1
+                        type: array
+                    required:
+                    - command
+                    type: object
+                  failureThreshold:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  periodSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  timeoutSeconds:
+                    format: int64
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - exec
+                type: object
               resources:
                 description: As in a container.
                 properties:

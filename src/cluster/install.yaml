@@ -31,6 +31,8 @@ kind: Role
 metadata: {name: mountlet-driver, namespace: mountlet-system}
 rules:
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+# A mounter pod is Ready only while its volume is healthy.
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -48,12 +50,13 @@ spec:
   matchConstraints:
     resourceRules:
     - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, DELETE]}
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
   matchConditions:
   - name: driver
     expression: request.userInfo.username == "system:serviceaccount:mountlet-system:mountlet-driver"
   variables:
   - name: pod
-    expression: 'request.operation == "DELETE" ? oldObject : object'
+    expression: 'request.operation == "CREATE" ? object : oldObject'
   - name: node
     expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
   validations:

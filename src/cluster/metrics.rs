@@ -103,6 +103,8 @@ mod tests {
             (Responsive, "VolumeResponsive"),
             (FlushCutShort, "FlushCutShort"),
             (FileLost, "FileLost"),
+            (CrashLoop, "MounterCrashLoop"),
+            (Evicted, "MounterEvicted"),
         ];
         for (kind, reason) in kinds {
             assert_eq!(kind.reason(), reason);

@@ -2,17 +2,24 @@
 //! before it is created.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::record::Record;
-use super::{Backend, NAMESPACE, pod};
-use crate::mounter::{Folder, Launcher, Progress, blocking};
+use super::{Backend, NAMESPACE, pod, pod_status};
+use crate::backoff::Backoff;
+use crate::mounter::{Folder, Health, Launcher, Progress, blocking};
+
+const BRIEF: Duration = Duration::from_secs(1);
+const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
 pub struct PodLauncher {
     backend: Arc<dyn Backend>,
@@ -29,6 +36,40 @@ impl PodLauncher {
 
     fn name(&self) -> Option<String> {
         self.record.lock().pod.metadata.name.clone()
+    }
+
+    /// Keeps the pod's readiness equal to the volume's health, until the volume has gone. A brief
+    /// outage is not worth a write.
+    pub async fn follow_health(&self, mut health: watch::Receiver<Health>) {
+        let (mut shown, mut backoff) = (None, RETRIES);
+        let has_gate = self.record.lock().pod.spec.iter().any(|it| it.readiness_gates.is_some());
+        loop {
+            if *health.borrow_and_update() != Health::Serving {
+                // Either way, the health is read again.
+                let _ = timeout(BRIEF, health.wait_for(|it| *it == Health::Serving)).await;
+            }
+            let trouble = match &*health.borrow_and_update() {
+                Health::Serving => Some(None),
+                Health::Impaired(reason) | Health::Healing(reason) => Some(Some(reason.clone())),
+                Health::Starting(_) | Health::Stopping(_) | Health::Gone(_) => None,
+            };
+            if let Some((name, trouble)) = self.name().filter(|_| has_gate).zip(trouble)
+                && let now = Some((name.clone(), trouble.is_some()))
+                && now != shown
+            {
+                let written = self.backend.show_health(&name, trouble.as_deref()).await;
+                if let Err(error) = written {
+                    tracing::debug!("cannot set the readiness of {name}: {error:#}");
+                    // Either way, it is tried again.
+                    let _ = timeout(backoff.next(), health.changed()).await;
+                    continue;
+                }
+                (shown, backoff) = (now, RETRIES);
+            }
+            if health.changed().await.is_err() {
+                return;
+            }
+        }
     }
 }
 
@@ -67,12 +108,26 @@ impl Launcher for PodLauncher {
             let mut news = None;
             if let Some(name) = self.name() {
                 let mut has_news = |pod: Option<&Pod>| {
-                    news = pod::progress(pod).filter(|progress| Some(progress) != known);
+                    news = pod_status::progress(pod).filter(|progress| Some(progress) != known);
                     news.is_some()
                 };
                 self.backend.watch_pod(&name, &mut has_news).await;
             }
             news.unwrap_or_else(|| Progress::Lost("does not exist".to_owned()))
+        }
+        .boxed()
+    }
+
+    fn eviction(&self) -> BoxFuture<'static, Option<String>> {
+        let (backend, name, place) = (Arc::clone(&self.backend), self.name(), self.describe());
+        async move {
+            let mut reason = None;
+            let mut is_known = |pod: Option<&Pod>| {
+                reason = pod.and_then(pod_status::eviction);
+                reason.is_some() || pod.is_none()
+            };
+            backend.watch_pod(&name?, &mut is_known).await;
+            Some(format!("{place} has been evicted: {}", reason?))
         }
         .boxed()
     }

@@ -9,6 +9,7 @@
 mod launcher;
 mod paths;
 mod pod;
+mod pod_status;
 mod record;
 mod request;
 mod service;
@@ -26,7 +27,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 pub use paths::KubeletPaths;
-pub use pod::{VOLUME_LABEL, purpose, volume_of};
+pub use pod::{SERVING, VOLUME_LABEL, purpose, volume_of};
+pub use pod_status::serving;
 pub use service::MounterService;
 pub use volumes::VolumeState;
 
@@ -51,6 +53,13 @@ pub trait Backend: Send + Sync {
 
     /// Begins to stop the pod, which need not exist.
     fn delete_pod<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>>;
+
+    /// Sets the pod's condition [`SERVING`], which is false if there is `trouble`.
+    fn show_health<'a>(
+        &'a self,
+        name: &'a str,
+        trouble: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<()>>;
 
     /// Waits until an application's pod has been deleted, and its time to stop is over. It is asked
     /// only while calls to its volume are held up.

@@ -1,71 +1,66 @@
-//! The pod that runs a volume's utility, and what its status says.
+//! The pod that runs a volume's utility.
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, VolumeMount};
 use serde_json::{Value, json};
 
 use super::request::PublishRequest;
 use super::{Backend, Consumer, NAMESPACE};
 use crate::csi::wire::Map;
 use crate::manifest::mounter::{Mode, MounterSpec, OWN_VOLUMES};
-use crate::mounter::{FUSERMOUNT, OUT, POD_DIR, Progress, SUPERVISOR, Settings};
-use crate::protocol::{FOLDER, MOUNT_POINT, SECRETS};
+use crate::mounter::{FUSERMOUNT, OUT, POD_DIR, SUPERVISOR};
+use crate::protocol::{FOLDER, Hook, MOUNT_POINT, SECRETS};
 
 /// Marks a mounter pod. Its value is the name of the volume's folder.
 pub const VOLUME_LABEL: &str = "mountlet.dev/volume";
+/// The condition, and readiness gate, which says that a mounter pod's volume is healthy.
+pub const SERVING: &str = "mountlet.dev/Serving";
 const MOUNTER_ANNOTATION: &str = "mountlet.dev/mounter";
 const CONSUMER_ANNOTATION: &str = "mountlet.dev/pod";
-/// The kubelet's reasons for a container that waits, by what they mean.
-const PULL_FAILURES: [&str; 7] = [
-    "ErrImagePull",
-    "ErrImageNeverPull",
-    "ImagePullBackOff",
-    "ImageInspectError",
-    "InvalidImageName",
-    "RegistryUnavailable",
-    "SignatureValidationFailed",
-];
-const START_FAILURES: [&str; 6] = [
-    "CreateContainerConfigError",
-    "CreateContainerError",
-    "PostStartHookError",
-    "PreCreateHookError",
-    "PreStartHookError",
-    "RunContainerError",
-];
-/// The kubelet's reason for a pod that it does not admit is this and the resource's name.
-const LACK_OF: &str = "OutOf";
 const NOBODY: i64 = 65534;
-/// The paths at which the shim covers the image's own `fusermount`. libfuse tries these before
-/// `PATH`.
-const FUSERMOUNTS: [&str; 4] =
-    ["/bin/fusermount", "/bin/fusermount3", "/usr/bin/fusermount", "/usr/bin/fusermount3"];
+/// The time that a pod gets to stop, beyond that of its `preUnmount`.
+const GRACE_SECONDS: u32 = 10;
+/// The paths at which the shim covers the image's own `fusermount`. libfuse tries the one that it
+/// was built with before `PATH`.
+const FUSERMOUNTS: [&str; 2] = ["/bin/fusermount", "/usr/bin/fusermount"];
+const FUSERMOUNTS_3: [&str; 2] = ["/bin/fusermount3", "/usr/bin/fusermount3"];
+const LOCAL_FUSERMOUNT: &str = "/usr/local/bin/fusermount3";
+
+/// What a pod needs to know of its node.
+pub struct Place<'a> {
+    /// The volume's, as a hostPath names it.
+    pub folder: &'a Path,
+    pub heal_wait: Duration,
+    /// Ubuntu's AppArmor confines whatever runs as `/usr/bin/fusermount3`, also in a container.
+    pub confines_fusermount: bool,
+}
 
 pub fn user_of(spec: &MounterSpec) -> i64 {
     spec.run_as_user.unwrap_or(if spec.mode == Mode::Fuse { NOBODY } else { 0 })
 }
 
-/// Builds the pod, without a name. `folder` is the volume's, as a hostPath names it.
+/// Builds the pod, without a name. `values` are those of the parameters.
 pub fn build(
     spec: &MounterSpec,
     request: &PublishRequest,
     mut values: Map,
-    folder: &Path,
-    settings: &Settings,
+    fs_group: u32,
+    place: &Place,
 ) -> Result<Pod> {
     values.insert("MOUNT_POINT".to_owned(), format!("{FOLDER}/{MOUNT_POINT}"));
     values.insert("SECRETS_DIR".to_owned(), format!("{FOLDER}/{SECRETS}"));
+    // A Mounter may have a parameter or a variable of this name.
+    if spec.env.iter().all(|given| given.name != "FS_GROUP") {
+        values.entry("FS_GROUP".to_owned()).or_insert(fs_group.to_string());
+    }
 
-    let wait = settings.heal_wait.as_secs().to_string();
-    let mut command = vec![format!("{FOLDER}/{SUPERVISOR}"), "supervise".to_owned(), wait];
-    command.extend(spec.secret_env.iter().cloned().chain(["--".to_owned()]));
-    command.extend(spec.command.iter().map(|argument| expand(argument, &values)));
-
-    let own_env = ["MOUNT_POINT", "SECRETS_DIR"].map(|name| (name, values[name].as_str()));
-    let own_env = own_env.into_iter().chain([("HOME", "/tmp")]);
+    let own_env = ["MOUNT_POINT", "SECRETS_DIR"].map(|name| (name, values[name].clone()));
+    let own_env =
+        own_env.into_iter().chain([("FS_GROUP", fs_group.to_string()), ("HOME", "/tmp".into())]);
     let own_env = own_env.filter(|(name, _)| spec.env.iter().all(|given| given.name != *name));
     let mut env: Vec<Value> =
         own_env.map(|(name, it)| json!({"name": name, "value": it})).collect();
@@ -74,12 +69,15 @@ pub fn build(
         env.push(json!(variable));
     }
 
-    let (volumes, mounts) = volumes(spec, folder);
+    let (volumes, mounts) = volumes(spec, place);
+    let command = command(spec, &values, place.heal_wait);
+    // The relay has as long to close the files as the hook has to run.
+    let drain_seconds = spec.pre_unmount.as_ref().map_or(0, |hook| 2 * hook.seconds());
     let consumer = &request.consumer;
     Ok(serde_json::from_value(json!({
         "metadata": {
             "namespace": NAMESPACE,
-            "labels": {VOLUME_LABEL: folder.file_name().and_then(|name| name.to_str())},
+            "labels": {VOLUME_LABEL: place.folder.file_name().and_then(|name| name.to_str())},
             "annotations": {
                 MOUNTER_ANNOTATION: request.mounter,
                 CONSUMER_ANNOTATION: format!("{}/{}", consumer.namespace, consumer.name),
@@ -94,7 +92,8 @@ pub fn build(
             "serviceAccountName": spec.service_account_name,
             "automountServiceAccountToken": spec.service_account_name.is_some(),
             "imagePullSecrets": spec.image_pull_secrets,
-            "terminationGracePeriodSeconds": 10,
+            "terminationGracePeriodSeconds": GRACE_SECONDS + drain_seconds,
+            "readinessGates": [{"conditionType": SERVING}],
             "volumes": volumes,
             "containers": [{
                 "name": "mounter",
@@ -108,6 +107,35 @@ pub fn build(
             }],
         },
     }))?)
+}
+
+/// Returns the supervisor's command line, which `embedded/supervisor.rs` describes.
+fn command(spec: &MounterSpec, values: &Map, heal_wait: Duration) -> Vec<String> {
+    let supervisor = format!("{FOLDER}/{SUPERVISOR}");
+    let mode = if spec.mode == Mode::Privileged { "Privileged" } else { "FUSE" };
+    let mut command =
+        vec![supervisor.clone(), "supervise".into(), heal_wait.as_secs().to_string(), mode.into()];
+    let probe = spec.readiness_probe.as_ref();
+    let probe = probe.map(|it| (Hook::ReadinessProbe, it.times().timeout_seconds, &it.exec));
+    let drain = spec.pre_unmount.as_ref().map(|it| (Hook::PreUnmount, it.seconds(), &it.exec));
+    for (hook, seconds, exec) in probe.into_iter().chain(drain) {
+        let count = 1 + exec.command.len();
+        command.extend([hook.name().to_owned(), count.to_string(), seconds.to_string()]);
+        command.extend(exec.command.iter().map(|argument| expand(argument, values)));
+    }
+    command.push("--".to_owned());
+    command.extend(spec.secret_env.iter().cloned().chain(["--".to_owned()]));
+    if let Some(number) = premounted_descriptor(spec) {
+        command.extend([supervisor, "premount".to_owned(), number.to_string()]);
+    }
+    command.extend(spec.command.iter().map(|argument| expand(argument, values)));
+    command
+}
+
+/// Returns N, if the Mounter gives its utility `/dev/fd/N` for a mount point.
+fn premounted_descriptor(spec: &MounterSpec) -> Option<u16> {
+    let words = spec.command.iter().chain(spec.env.iter().flat_map(|variable| &variable.value));
+    words.filter_map(|word| word.strip_prefix("/dev/fd/")?.parse().ok()).find(|&number| number > 2)
 }
 
 fn security(spec: &MounterSpec) -> Value {
@@ -126,7 +154,7 @@ fn security(spec: &MounterSpec) -> Value {
     }
 }
 
-fn volumes(spec: &MounterSpec, folder: &Path) -> (Vec<Value>, Vec<Value>) {
+fn volumes(spec: &MounterSpec, place: &Place) -> (Vec<Value>, Vec<Value>) {
     let mut volumes: Vec<Value> = spec.volumes.iter().map(|it| json!(it)).collect();
     let mut mounts: Vec<Value> = spec.volume_mounts.iter().map(|it| json!(it)).collect();
     let mut add = |name: &str, mut source: Value, paths: &[&str], how: Value| {
@@ -143,18 +171,26 @@ fn volumes(spec: &MounterSpec, folder: &Path) -> (Vec<Value>, Vec<Value>) {
         volumes.push(source);
     };
     let host = |path: &Path, kind| json!({"hostPath": {"path": path, "type": kind}});
-    let (pod_dir, empty) = (folder.join(POD_DIR), json!({"emptyDir": {}}));
+    let (pod_dir, is_privileged) = (place.folder.join(POD_DIR), spec.mode == Mode::Privileged);
     add("link", host(&pod_dir, "Directory"), &[FOLDER], json!({"readOnly": true}));
-    if spec.mode == Mode::Privileged {
-        let outward = json!({"mountPropagation": "Bidirectional"});
-        add("out", host(&folder.join(OUT), "Directory"), &[&format!("{FOLDER}/{OUT}")], outward);
-    } else {
-        let shim = host(&pod_dir.join(FUSERMOUNT), "File");
-        add("fusermount", shim, &FUSERMOUNTS, json!({"readOnly": true}));
-        // libfuse turns to fusermount only if it can open this and then fails to mount.
-        add("device", host(Path::new("/dev/null"), "CharDevice"), &["/dev/fuse"], json!({}));
-        add("out", empty.clone(), &[&format!("{FOLDER}/{OUT}")], json!({}));
-        add("tmp", empty, &["/tmp"], json!({}));
+    let way = json!({"mountPropagation": if is_privileged { "Bidirectional" } else { "HostToContainer" }});
+    add("out", host(&place.folder.join(OUT), "Directory"), &[&format!("{FOLDER}/{OUT}")], way);
+    if !is_privileged {
+        // libfuse turns to fusermount only if it can open the device and then fails to mount.
+        let (mut shims, mut nulls) = (FUSERMOUNTS.to_vec(), vec!["/dev/fuse"]);
+        // Past one that cannot be run, it finds the shim on `PATH`.
+        if place.confines_fusermount { &mut nulls } else { &mut shims }.extend(FUSERMOUNTS_3);
+        let holds_it =
+            |given: &VolumeMount| Path::new(LOCAL_FUSERMOUNT).starts_with(&given.mount_path);
+        shims.extend((!spec.volume_mounts.iter().any(holds_it)).then_some(LOCAL_FUSERMOUNT));
+        add(
+            "fusermount",
+            host(&pod_dir.join(FUSERMOUNT), "File"),
+            &shims,
+            json!({"readOnly": true}),
+        );
+        add("device", host(Path::new("/dev/null"), "CharDevice"), &nulls, json!({}));
+        add("tmp", json!({"emptyDir": {}}), &["/tmp"], json!({}));
     }
     (volumes, mounts)
 }
@@ -209,48 +245,6 @@ pub fn purpose(pod: &Pod) -> (&str, Consumer) {
     (note(MOUNTER_ANNOTATION).map_or("", String::as_str), consumer)
 }
 
-/// Returns what a pod's status says about a supervisor that has not called yet.
-pub fn progress(pod: Option<&Pod>) -> Option<Progress> {
-    trouble(pod).map(Progress::Lost).or_else(|| Some(Progress::Delayed(delay(pod)?.to_owned())))
-}
-
-/// Returns why the pod will not come to run a supervisor, if it will not.
-fn trouble(pod: Option<&Pod>) -> Option<String> {
-    let Some(pod) = pod else { return Some("was deleted".to_owned()) };
-    let text = |field: &Option<String>| field.as_deref().unwrap_or_default().trim().to_owned();
-    let status = pod.status.as_ref()?;
-    let state = status.container_statuses.iter().flatten().find_map(|it| it.state.as_ref());
-    let (phase, reason, message) =
-        (text(&status.phase), text(&status.reason), text(&status.message));
-    if reason.starts_with(LACK_OF) {
-        return Some(format!("does not fit on the node: {message}"));
-    }
-    if phase == "Failed" && !reason.is_empty() {
-        return Some(format!("has failed: {reason}: {message}"));
-    }
-    if let Some(end) = state.and_then(|state| state.terminated.as_ref()) {
-        let (reason, code, message) = (text(&end.reason), end.exit_code, text(&end.message));
-        return Some(format!("has ended: {reason} (exit code {code}) {message}").trim().to_owned());
-    }
-    if matches!(phase.as_str(), "Failed" | "Succeeded") {
-        return Some("has ended".to_owned());
-    }
-    let waiting = state?.waiting.as_ref()?;
-    let (reason, message) = (text(&waiting.reason), text(&waiting.message));
-    if PULL_FAILURES.contains(&&*reason) {
-        Some(format!("cannot pull its image: {reason}: {message}"))
-    } else {
-        START_FAILURES.contains(&&*reason).then(|| format!("cannot start: {reason}: {message}"))
-    }
-}
-
-/// Returns what a pod that may yet start is waiting for, if it says.
-fn delay(pod: Option<&Pod>) -> Option<&str> {
-    let state = pod?.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()?;
-    let waiting = state.waiting.as_ref()?;
-    waiting.message.as_deref().or(waiting.reason.as_deref())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -273,27 +267,6 @@ mod tests {
         let values = Map::from([("a".into(), "1".into())]);
         let expanded = expand("$(a) $$(a) $(ENV) $(other) $ $(a", &values);
         assert_eq!(by_kubelet(&expanded), "1 $(a) env $(other) $ $(a");
-    }
-
-    #[test]
-    fn a_pod_that_will_not_run_is_explained() {
-        let waiting = |reason| {
-            let state = json!({"waiting": {"reason": reason, "message": "m"}});
-            json!({"phase": "Pending", "containerStatuses": [{"state": state}]})
-        };
-        for (status, expected) in [
-            (waiting("ContainerCreating"), None),
-            (json!({"phase": "Running"}), None),
-            (waiting("ErrImagePull"), Some("cannot pull its image: ErrImagePull: m")),
-            (waiting("CreateContainerError"), Some("cannot start: CreateContainerError: m")),
-            (
-                json!({"phase": "Failed", "reason": "OutOfcpu", "message": "m"}),
-                Some("does not fit on the node: m"),
-            ),
-        ] {
-            let pod = serde_json::from_value(json!({"status": status})).unwrap();
-            assert_eq!(trouble(Some(&pod)).as_deref(), expected);
-        }
     }
 
     proptest! {

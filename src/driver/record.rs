@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::request::PublishRequest;
-use crate::manifest::mounter::{Healing, Mode, WritesStoredBy};
+use crate::manifest::mounter::{Healing, Mode, ProbeTimes, WritesStoredBy};
 use crate::mounter::{Folder, VolumeSpec};
 use crate::state::{self, Keep, record};
 
@@ -15,7 +15,7 @@ use crate::state::{self, Keep, record};
 pub const CURE: &str = "delete the pod that uses the volume";
 
 /// All that is needed to go on after a restart. A Mounter's later changes do not reach it.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Record {
     #[serde(rename = "order")]
     pub request: PublishRequest,
@@ -26,6 +26,10 @@ pub struct Record {
     pub writes_stored_by: Option<WritesStoredBy>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_after_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub readiness_probe: Option<ProbeTimes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_unmount_seconds: Option<u32>,
     pub user: u32,
     /// The mounter pod. It has a name once it may exist.
     pub pod: Pod,
@@ -44,10 +48,17 @@ impl Record {
 
     /// Returns the volume's spec. It has one publication, and so takes that one's restrictions.
     pub fn spec(&self) -> VolumeSpec {
-        let (mounter, restrictions) = (self.request.mounter.clone(), self.request.restrictions());
-        let &Self { mode, writes_stored_by, user, .. } = self;
-        let healing = self.healing.unwrap_or_default();
-        let restart_after = self.restart_after_seconds.map(|it| Duration::from_secs(it.into()));
-        VolumeSpec { mounter, mode, healing, writes_stored_by, restart_after, user, restrictions }
+        let seconds = |count: u32| Duration::from_secs(count.into());
+        VolumeSpec {
+            mounter: self.request.mounter.clone(),
+            mode: self.mode,
+            healing: self.healing.unwrap_or_default(),
+            writes_stored_by: self.writes_stored_by,
+            restart_after: self.restart_after_seconds.map(seconds),
+            readiness_probe: self.readiness_probe,
+            pre_unmount: self.pre_unmount_seconds.map(seconds),
+            user: self.user,
+            restrictions: self.request.restrictions(),
+        }
     }
 }

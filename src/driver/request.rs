@@ -111,6 +111,15 @@ impl PublishRequest {
     }
 }
 
+/// Returns the pod's fsGroup. Without one it is 0, the group of Kubernetes' own volumes.
+///
+/// It is no part of [`PublishRequest`], as a volume of an earlier release has no record of it.
+pub fn fs_group(request: &NodePublishVolumeRequest) -> Result<u32, Status> {
+    let mount = request.volume_capability.as_ref().and_then(|it| it.mount.as_ref());
+    let group = mount.map(|it| &*it.volume_mount_group).filter(|it| !it.is_empty()).unwrap_or("0");
+    group.parse().map_err(|_| invalid(format!("volume_mount_group is {group:?}, and no number")))
+}
+
 fn consumer(request: &NodePublishVolumeRequest) -> Result<Consumer, Status> {
     let field = |name| request.volume_context.get(&format!("{KUBELET_PREFIX}pod.{name}")).cloned();
     // Without podInfoOnMount an author can write these, but cannot know the uid beforehand.

@@ -10,13 +10,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
 use super::record::Record;
-use super::request::{PublishRequest, require};
+use super::request::{PublishRequest, fs_group, require};
 use super::volumes::{Entry, OpenVolume, VolumeState, Volumes};
 use super::{Backend, Event, KubeletPaths, paths, pod};
 use crate::csi::server::Server;
 use crate::csi::wire::{self, NodeCapability, Unit, VolumeCondition, VolumeUsage};
-use crate::linux::mount;
-use crate::manifest::mounter::DRIVER;
+use crate::linux::{apparmor, mount};
+use crate::manifest::mounter::{DRIVER, PreUnmount, ReadinessProbe};
 use crate::mounter::{Core, Error, EventKind, Health, Settings, blocking, call, remove_target};
 
 /// A call that takes longer is answered with what it waits for. The work goes on.
@@ -58,8 +58,8 @@ impl MounterService {
             .on(|_, _: wire::GetPluginCapabilitiesRequest| async { Ok(Default::default()) })
             .on(|_, _: wire::ProbeRequest| async { Ok(wire::ProbeResponse { ready: Some(true) }) })
             .on(|_, _: wire::NodeGetCapabilitiesRequest| async {
-                let offered = [NodeCapability::GetVolumeStats, NodeCapability::VolumeCondition];
-                Ok(offered.into_iter().collect())
+                use NodeCapability::{GetVolumeStats, VolumeCondition, VolumeMountGroup};
+                Ok([GetVolumeStats, VolumeCondition, VolumeMountGroup].into_iter().collect())
             })
             .on(|service, _: wire::NodeGetInfoRequest| async move {
                 let node_id = service.node_name.clone();
@@ -80,7 +80,7 @@ impl MounterService {
         let deadline = Instant::now() + CALL_TIME;
         let entry = match self.volumes.at(&request.target) {
             Some(entry) => entry,
-            None => timeout_at(deadline, self.create(&request, call.secrets))
+            None => timeout_at(deadline, self.create(&request, call))
                 .await
                 .map_err(|_| Status::deadline_exceeded("the Mounter cannot be looked up"))??,
         };
@@ -95,21 +95,26 @@ impl MounterService {
         Ok(wire::NodePublishVolumeResponse {})
     }
 
-    async fn create(&self, request: &PublishRequest, secrets: wire::Map) -> Result<Entry, Status> {
+    async fn create(
+        &self,
+        request: &PublishRequest,
+        call: wire::NodePublishVolumeRequest,
+    ) -> Result<Entry, Status> {
         let refuse = |refusal: &Status| {
             let (consumer, message) = (&request.consumer, refusal.message().to_owned());
             let event = Event { kind: EventKind::Refused, consumer, mounter: "", message };
             self.volumes.backend.record(event);
         };
         let target = self.volumes.paths.locate(&request.target).inspect_err(refuse)?;
-        let record = self.admit(request).await.inspect_err(refuse)?;
+        let fs_group = fs_group(&call).inspect_err(refuse)?;
+        let record = self.admit(request, fs_group).await.inspect_err(refuse)?;
         // A retry may have overtaken this call meanwhile.
         let known = self.volumes.at(&request.target);
-        Ok(known.unwrap_or_else(|| Entry::Open(self.volumes.create(record, target, secrets))))
+        Ok(known.unwrap_or_else(|| Entry::Open(self.volumes.create(record, target, call.secrets))))
     }
 
     /// Checks a request against its Mounter, and returns what is to be mounted.
-    async fn admit(&self, request: &PublishRequest) -> Result<Record, Status> {
+    async fn admit(&self, request: &PublishRequest, fs_group: u32) -> Result<Record, Status> {
         if !mount::has_recursive_read_only() {
             return Err(Status::failed_precondition("Mounters need Linux 5.12 or later"));
         }
@@ -124,7 +129,12 @@ impl MounterService {
         })?;
         let (spec, values) = (&mounter.spec, request.admit(&mounter)?);
         let folder = self.volumes.paths.named_folder(&paths::volume_id(&request.target));
-        let pod = pod::build(spec, request, values, &folder, &self.volumes.core.settings);
+        let place = pod::Place {
+            folder: &folder,
+            heal_wait: self.volumes.core.settings.heal_wait,
+            confines_fusermount: apparmor::may_have_profile("fusermount3"),
+        };
+        let pod = pod::build(spec, request, values, fs_group, &place);
         let pod = pod.map_err(|error| Status::internal(format!("{error:#}")))?;
         Ok(Record {
             request: request.clone(),
@@ -132,6 +142,8 @@ impl MounterService {
             healing: spec.healing,
             writes_stored_by: spec.writes_stored_by,
             restart_after_seconds: spec.restart_unresponsive_after_seconds.map(|it| it as u32),
+            readiness_probe: spec.readiness_probe.as_ref().map(ReadinessProbe::times),
+            pre_unmount_seconds: spec.pre_unmount.as_ref().map(PreUnmount::seconds),
             user: pod::user_of(spec) as u32,
             pod,
         })

@@ -76,6 +76,10 @@ impl Backend for FakeBackend {
         .boxed()
     }
 
+    fn show_health<'a>(&'a self, _: &'a str, _: Option<&'a str>) -> BoxFuture<'a, Result<()>> {
+        async { Ok(()) }.boxed()
+    }
+
     fn record(&self, event: Event<'_>) {
         self.note(format!("{} for {}", event.kind.reason(), event.consumer.name));
     }

@@ -158,16 +158,7 @@ impl Volumes {
         let (mounter, named) = (mounter.to_owned(), named.to_owned());
         let request = PublishRequest { target: named, consumer, mounter, ..Default::default() };
         // In this mode the core takes any running utility for one that may have to flush.
-        let (mode, healing) = (Mode::Privileged, None);
-        let record = Record {
-            request,
-            mode,
-            healing,
-            writes_stored_by: None,
-            restart_after_seconds: None,
-            user: 0,
-            pod,
-        };
+        let record = Record { request, mode: Mode::Privileged, pod, ..Default::default() };
         self.open(record, target, Origin::Existing)
     }
 
@@ -177,11 +168,13 @@ impl Volumes {
         let folder = self.paths.folder(&id);
         let (consumer, restrictions) = (request.consumer.uid.clone(), request.restrictions());
         let publication = Publication { target, consumer, restrictions };
+        let launcher =
+            Arc::new(PodLauncher::new(Arc::clone(&self.backend), folder.clone(), record));
         let config = VolumeConfig {
             spec,
             origin,
             publications: vec![publication.clone()],
-            launcher: Arc::new(PodLauncher::new(Arc::clone(&self.backend), folder.clone(), record)),
+            launcher: launcher.clone(),
             observer: Box::new(self.observer(request.clone())),
             killed: Box::new(self.killed(request.consumer.clone())),
         };
@@ -192,7 +185,10 @@ impl Volumes {
 
         let (by_id, own) = (Arc::clone(&self.by_id), Arc::clone(&open));
         tokio::spawn(async move {
-            own.volume.gone().await;
+            tokio::select! {
+                () = own.volume.gone() => {}
+                () = launcher.follow_health(own.volume.watch_health()) => own.volume.gone().await,
+            }
             let mut by_id = by_id.lock();
             if matches!(by_id.get(&id), Some(Entry::Open(open)) if Arc::ptr_eq(open, &own)) {
                 by_id.remove(&id);

@@ -106,6 +106,7 @@ pub mod feature {
     pub const KILL_PRIVILEGES: u32 = 1 << 19;
     pub const POSIX_ACL: u32 = 1 << 20;
     pub const ABORT_ERROR: u32 = 1 << 21;
+    pub const MAX_PAGES: u32 = 1 << 22;
     pub const MAP_ALIGNMENT: u32 = 1 << 26;
     pub const SUBMOUNTS: u32 = 1 << 27;
     pub const KILL_PRIVILEGES_2: u32 = 1 << 28;

@@ -13,6 +13,7 @@ mod layout;
 mod link;
 mod listing;
 mod nodes;
+mod own_mount;
 mod record_locks;
 mod relay;
 #[cfg(test)]
@@ -21,6 +22,7 @@ mod turns;
 pub mod wire;
 
 pub use journal::StoredBy;
+pub use own_mount::{OwnMount, Route};
 pub use relay::{Config, Kernel, Relay, Report};
 
 /// The most data in one write.
@@ -30,3 +32,4 @@ pub const MAX_WRITE: usize = 1 << 20;
 pub const MAX_READ: usize = 92 << 10;
 /// The longest message in either direction.
 pub const MAX_MESSAGE: usize = MAX_WRITE + (8 << 10);
+const SMALLEST_PAGE: usize = 4096;

@@ -10,6 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
+use super::process::Process;
 use super::{DeviceId, detached};
 use crate::fuse::wire::{Reply, in_header, opcode};
 use crate::log::OrLog;
@@ -25,6 +26,7 @@ const LARGEST_BUFFER: usize = 512 << 20;
 /// Mounts a new connection, which every user may use, and returns its descriptor. Calls wait until
 /// a server reads from that. `options` are more of the kernel's.
 pub fn mount(
+    source: &str,
     subtype: &str,
     target: &Path,
     flags: MountFlags,
@@ -34,7 +36,7 @@ pub fn mount(
         .context("cannot open /dev/fuse; run `modprobe fuse` on the node")?;
     let own = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
     let options = CString::new([&[own], options].concat().join(","))?;
-    rustix::mount::mount(subtype, target, format!("fuse.{subtype}"), flags, options.as_c_str())
+    rustix::mount::mount(source, target, format!("fuse.{subtype}"), flags, options.as_c_str())
         .with_context(|| format!("cannot mount FUSE on {}", target.display()))?;
     Ok(device)
 }
@@ -70,6 +72,8 @@ pub fn resend(device: &OwnedFd) -> io::Result<()> {
 pub struct Request {
     opcode: u32,
     unique: u64,
+    /// The calling thread, as the process that made the mount numbers it.
+    pub caller: Process,
 }
 
 impl Request {
@@ -94,7 +98,12 @@ impl Request {
     }
 
     fn parse(header: &[u8]) -> Self {
-        Self { opcode: in_header::OPCODE.get(header), unique: in_header::UNIQUE.get(header) }
+        let caller = Process(in_header::PID.get(header).cast_signed());
+        Self {
+            opcode: in_header::OPCODE.get(header),
+            unique: in_header::UNIQUE.get(header),
+            caller,
+        }
     }
 
     /// Whether the caller may have come by a path, rather than by a file that was open before.

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod apparmor;
 pub mod cgroup;
 pub mod cgroup_lock;
 pub mod descent;

@@ -28,7 +28,7 @@ mod workload;
 
 pub use admit::generate_name;
 pub use defaults::pod_spec as default_pod;
-pub use load::{Manifests, load};
+pub use load::{Document, Manifests, load};
 pub use object::{Key, Kind, Object, Resource};
 pub use problem::Problem;
 pub use propagation::Propagation;

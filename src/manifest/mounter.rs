@@ -19,6 +19,8 @@ pub const MOUNTER_ATTRIBUTE: &str = "mounter";
 pub const RESERVED_NAMES: [&str; 3] = [MOUNTER_ATTRIBUTE, "MOUNT_POINT", "SECRETS_DIR"];
 /// The names of mountlet's own volumes in a mounter pod start with this.
 pub const OWN_VOLUMES: &str = "mountlet-";
+/// The largest number in a `readinessProbe` or a `preUnmount`: a day's seconds.
+const MOST_OF_HOOK: i64 = 86400;
 #[cfg(test)]
 const NAME_PATTERN: &str = "^[A-Za-z_][A-Za-z0-9_.-]*$";
 
@@ -40,7 +42,7 @@ pub struct MounterSpec {
     /// The image that holds the utility.
     #[cfg_attr(test, schemars(length(min = 1)))]
     pub image: String,
-    /// The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR) and parameters are expanded.
+    /// The utility and its arguments. $(MOUNT_POINT), $(SECRETS_DIR), $(FS_GROUP) and parameters are expanded.
     #[cfg_attr(test, schemars(length(min = 1)))]
     pub command: Vec<String>,
     /// FUSE runs the utility without privileges. Privileged lets it mount by itself.
@@ -55,6 +57,12 @@ pub struct MounterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(range(min = 1, max = i32::MAX)))]
     pub restart_unresponsive_after_seconds: Option<i64>,
+    /// Runs after each start of the utility. Applications get the mount once this has succeeded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub readiness_probe: Option<ReadinessProbe>,
+    /// Runs before the unmount and before the utility's pod is stopped. It has to store what the utility has cached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pre_unmount: Option<PreUnmount>,
     /// The namespaces whose pods may use this Mounter. "*" stands for all.
     #[cfg_attr(test, schemars(length(min = 1)))]
     pub namespaces: Vec<String>,
@@ -132,6 +140,68 @@ pub struct Parameter {
     /// Without a default, every volume has to set the parameter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, rename_all = "camelCase")]
+#[cfg_attr(test, schemars(extend("required" = ["exec"])))]
+pub struct ReadinessProbe {
+    pub exec: Exec,
+    /// The limit on one run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1, max = MOST_OF_HOOK)))]
+    pub timeout_seconds: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1, max = MOST_OF_HOOK)))]
+    pub period_seconds: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1, max = MOST_OF_HOOK)))]
+    pub failure_threshold: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, rename_all = "camelCase")]
+#[cfg_attr(test, schemars(extend("required" = ["exec"])))]
+pub struct PreUnmount {
+    pub exec: Exec,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(range(min = 1, max = MOST_OF_HOOK)))]
+    pub timeout_seconds: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default)]
+#[cfg_attr(test, schemars(extend("required" = ["command"])))]
+pub struct Exec {
+    #[cfg_attr(test, schemars(length(min = 1)))]
+    pub command: Vec<String>,
+}
+
+/// A readiness probe's times, with their defaults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProbeTimes {
+    pub timeout_seconds: u32,
+    pub period_seconds: u32,
+    pub failure_threshold: u32,
+}
+
+impl ReadinessProbe {
+    pub fn times(&self) -> ProbeTimes {
+        ProbeTimes {
+            timeout_seconds: self.timeout_seconds.unwrap_or(10) as u32,
+            period_seconds: self.period_seconds.unwrap_or(1) as u32,
+            failure_threshold: self.failure_threshold.unwrap_or(30) as u32,
+        }
+    }
+}
+
+impl PreUnmount {
+    pub fn seconds(&self) -> u32 {
+        self.timeout_seconds.unwrap_or(30) as u32
+    }
 }
 
 impl Default for Mounter {
@@ -259,9 +329,37 @@ impl MounterSpec {
         {
             refuse("restartUnresponsiveAfterSeconds".into(), "must be between 1 and 2147483647");
         }
+        self.check_hooks(&mut refuse);
         self.check_names(&mut refuse);
         self.check_volumes(&mut refuse);
         faults
+    }
+
+    fn check_hooks(&self, refuse: &mut impl FnMut(String, &str)) {
+        let mut check = |hook: &str, exec: &Exec, numbers: &[(&str, Option<i64>)]| {
+            if exec.command.first().is_none_or(String::is_empty) {
+                refuse(format!("{hook}.exec.command"), "is required");
+            }
+            for (name, number) in numbers {
+                if number.is_some_and(|it| !(1..=MOST_OF_HOOK).contains(&it)) {
+                    refuse(
+                        format!("{hook}.{name}"),
+                        &format!("must be between 1 and {MOST_OF_HOOK}"),
+                    );
+                }
+            }
+        };
+        if let Some(probe) = &self.readiness_probe {
+            let numbers = [
+                ("timeoutSeconds", probe.timeout_seconds),
+                ("periodSeconds", probe.period_seconds),
+                ("failureThreshold", probe.failure_threshold),
+            ];
+            check("readinessProbe", &probe.exec, &numbers);
+        }
+        if let Some(hook) = &self.pre_unmount {
+            check("preUnmount", &hook.exec, &[("timeoutSeconds", hook.timeout_seconds)]);
+        }
     }
 
     fn check_names(&self, refuse: &mut impl FnMut(String, &str)) {
@@ -357,6 +455,12 @@ mod tests {
             ("command", json!([]), "command"),
             ("namespaces", json!([]), "namespaces"),
             ("namespaces", json!(["team-*"]), "namespaces[0]"),
+            ("preUnmount", json!({"timeoutSeconds": 5}), "preUnmount.exec.command"),
+            (
+                "readinessProbe",
+                json!({"exec": {"command": ["c"]}, "periodSeconds": 0}),
+                "readinessProbe.periodSeconds",
+            ),
             ("runAsUser", json!(0), "runAsUser"),
             ("runAsUser", json!(-1), "runAsUser"),
             ("writesStoredBy", json!("Fsync"), "writesStoredBy"),

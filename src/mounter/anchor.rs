@@ -11,16 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 
 use super::connections::{Connection, ConnectionId, Server};
-use super::{Folder, Publication, Restrictions, VolumeSpec};
-use crate::fuse::MAX_READ;
+use super::{Folder, Publication, Restrictions, VolumeSpec, mount_options};
 use crate::linux::detached::{self, Detached};
 use crate::linux::mountinfo::Mount;
 use crate::linux::{self, DeviceId, fuse, mount, mountinfo, remove};
 use crate::log::OrLog;
-use crate::manifest::mounter::Healing;
 use crate::state;
 
 pub struct Anchor {
@@ -42,15 +40,7 @@ impl Anchor {
         options: &str,
     ) -> Result<(Connection<Self>, OwnedFd)> {
         let path = create_point(folder, id)?;
-        let (mut flags, options) =
-            allowed(options, (spec.healing == Healing::Transparent).then_some(MAX_READ as u32));
-        if spec.restrictions.read_only {
-            flags |= MountFlags::RDONLY;
-        }
-        if spec.restrictions.no_exec {
-            flags |= MountFlags::NOEXEC;
-        }
-        let device = fuse::mount(&spec.mounter, &path, flags, &options)
+        let device = mount_options::mount(spec, options, &path)
             .inspect_err(|_| fs::remove_dir(&path).or_debug("remove an unused mount point"))?;
         Ok((Self::open(id, path, Server::Utility)?, device))
     }
@@ -166,37 +156,4 @@ fn create_point(folder: &Folder, id: ConnectionId) -> Result<PathBuf> {
     let path = folder.anchors().join(id.to_string());
     fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
     Ok(path)
-}
-
-/// Returns those of a utility's options that can only restrict or tune its own mount.
-fn allowed(options: &str, mut max_read: Option<u32>) -> (MountFlags, Vec<String>) {
-    let (mut flags, mut kept) = (MountFlags::NOSUID | MountFlags::NODEV, Vec::new());
-    for option in options.split(',') {
-        match option.split_once('=').unwrap_or((option, "")) {
-            ("ro", "") => flags |= MountFlags::RDONLY,
-            ("noexec", "") => flags |= MountFlags::NOEXEC,
-            ("noatime", "") => flags |= MountFlags::NOATIME,
-            ("sync", "") => flags |= MountFlags::SYNCHRONOUS,
-            ("dirsync", "") => flags |= MountFlags::DIRSYNC,
-            ("default_permissions", "") => kept.push("default_permissions".to_owned()),
-            ("max_read", bytes) => max_read = max_read.into_iter().chain(bytes.parse()).min(),
-            _ => {}
-        }
-    }
-    kept.extend(max_read.map(|bytes| format!("max_read={bytes}")));
-    (flags, kept)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_utility_cannot_loosen_its_mount() {
-        let (flags, kept) =
-            allowed("suid,dev,ro,fd=0,user_id=5,max_read=4096,max_read=x,blkdev", None);
-        assert_eq!(flags, MountFlags::NOSUID | MountFlags::NODEV | MountFlags::RDONLY);
-        assert_eq!(kept, ["max_read=4096"]);
-        assert_eq!(allowed("max_read=131072", Some(8192)).1, ["max_read=8192"]);
-    }
 }

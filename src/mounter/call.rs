@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -111,8 +111,12 @@ fn make(name: &str) -> Result<serde_json::Value> {
         _ => {
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
             match rustix::fs::statx(mount, "", flags, StatxFlags::BASIC_STATS) {
-                // A utility that checks permissions by itself may keep root out.
-                Ok(_) | Err(Errno::ACCESS | Errno::PERM) => {}
+                Ok(_) => {}
+                // Any container runtime looks at a volume as root, so no pod could start.
+                Err(errno @ (Errno::ACCESS | Errno::PERM)) => bail!(
+                    "{errno}; the utility keeps other users out, \
+                     so give it --allow-other or -o allow_other"
+                ),
                 Err(errno) => return Err(errno.into()),
             }
         }

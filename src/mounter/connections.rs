@@ -150,8 +150,13 @@ impl<A> Connections<A> {
     /// Returns the anchors of those whose descriptor is held. Those are the volume's own for sure,
     /// whereas a privileged utility may have bound a mount of the node.
     pub fn held_anchors(&self) -> Vec<Arc<A>> {
-        let held = self.by_id.values().filter(|it| it.device.is_some());
-        held.map(|it| Arc::clone(&it.anchor)).collect()
+        self.held().into_iter().map(|(anchor, _)| anchor).collect()
+    }
+
+    /// As [`Connections::held_anchors`], with the descriptors.
+    pub fn held(&self) -> Vec<(Arc<A>, Arc<OwnedFd>)> {
+        let with_device = |it: &Connection<A>| Some((Arc::clone(&it.anchor), it.device.clone()?));
+        self.by_id.values().filter_map(with_device).collect()
     }
 
     /// Returns the descriptors that a supervisor should hold.

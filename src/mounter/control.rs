@@ -196,6 +196,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::protocol::Hook;
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -209,6 +210,8 @@ mod tests {
                 Mount(text.clone()), Mounted, Refused(text.clone()), Relayed, Lifeline(number.into()),
                 Link(number), Ready(number), Unfit(number, text.clone()), Overdue, Drained,
                 Failed(number, text.clone()), Lost(text.clone()), Finished(status, text.clone()),
+                Stuck, Check, OwnMount, HoldBack, GoOn, Run(Hook::ReadinessProbe),
+                Ran(Hook::PreUnmount, Ok(())), Ran(Hook::ReadinessProbe, Err(text.clone())),
             ] {
                 prop_assert_eq!(Message::decode(&message.encode()), Some(message));
             }
@@ -244,6 +247,14 @@ mod tests {
             (Lost("a b".into()), "lost a b"),
             (Overdue, "overdue"),
             (Drained, "drained"),
+            (Stuck, "stuck"),
+            (Check, "check"),
+            (OwnMount, "own-mount"),
+            (HoldBack, "hold-back"),
+            (GoOn, "go-on"),
+            (Run(Hook::ReadinessProbe), "run readinessProbe"),
+            (Ran(Hook::PreUnmount, Ok(())), "ran preUnmount"),
+            (Ran(Hook::PreUnmount, Err("a b".into())), "ran preUnmount a b"),
         ] {
             assert_eq!(message.encode(), packet.as_bytes());
         }

@@ -23,6 +23,10 @@ pub enum EventKind {
     /// The volume is served again, after this long without a utility.
     Healed(Duration),
     HealingFailed,
+    /// One utility after another has ended soon after its start.
+    CrashLoop,
+    /// The host has stopped the supervisor for a reason of its own.
+    Evicted,
     /// The utility runs, and leaves calls unanswered.
     Unresponsive,
     /// It answers again.
@@ -44,6 +48,8 @@ impl EventKind {
             Self::Interrupted => "VolumeInterrupted",
             Self::Healed(_) => "VolumeHealed",
             Self::HealingFailed => "HealingFailed",
+            Self::CrashLoop => "MounterCrashLoop",
+            Self::Evicted => "MounterEvicted",
             Self::Unresponsive => "VolumeUnresponsive",
             Self::Responsive => "VolumeResponsive",
             Self::FlushCutShort => "FlushCutShort",

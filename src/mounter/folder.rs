@@ -8,10 +8,10 @@
 //! | `pod/flushing` | Exists from the unmount until the utility's end has been reported. |
 //! | `mounts/N` | The anchor of connection N. |
 //! | `relay.sock` | Where the relay listens, if the volume has one. |
-//! | `out/mnt` | Where a privileged utility mounts. |
+//! | `out/mnt` | The utility's mount point, which is its user's. |
 //!
 //! A healing makes folders in `mounts` and `out`, so those are in memory, where a full disk cannot
-//! stop it. In a volume of the first release they are on the disk.
+//! stop it. In a volume of an earlier release they may be on the disk.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -26,7 +26,6 @@ use rustix::mount::MountFlags;
 use super::VolumeSpec;
 use crate::embedded::PROGRAM;
 use crate::linux::{mount, remove};
-use crate::manifest::mounter::Mode;
 use crate::protocol::{MOUNT_POINT, SECRETS};
 use crate::state;
 
@@ -94,8 +93,7 @@ impl Folder {
         for folder in [&pod_dir, &self.anchors(), &self.0.join(OUT)] {
             create_open_dir(folder)?;
         }
-        let out = (spec.mode == Mode::Privileged).then(|| self.0.join(OUT));
-        for folder in out.iter().chain([&self.anchors(), &pod_dir]) {
+        for folder in [&self.0.join(OUT), &self.anchors(), &pod_dir] {
             let flags = MountFlags::NOSUID | MountFlags::NODEV;
             mount::new("tmpfs", folder, flags, b"mode=755,size=16m")?;
         }
@@ -119,13 +117,21 @@ impl Folder {
         state::list(&self.pod_dir().join(SECRETS))?.iter().map(read).collect()
     }
 
-    /// Takes away what a privileged utility has mounted.
-    pub fn clear_utility_mount(&self) -> Result<()> {
-        remove::tree(&self.utility_mount_point())?;
-        create_open_dir(&self.utility_mount_point())
+    /// Tells whether the utility can be shown its mount. The pod of an earlier release's volume
+    /// has a folder of its own at that place.
+    pub fn shows_own_mount(&self) -> Result<bool> {
+        mount::is_mount_point(&self.0.join(OUT))
     }
 
-    /// Removes the anchors, and what a privileged utility has mounted.
+    /// Makes the utility's mount point anew, without what is mounted there.
+    pub fn clear_utility_mount(&self, user: u32) -> Result<()> {
+        let point = self.utility_mount_point();
+        remove::tree(&point)?;
+        create_open_dir(&point)?;
+        Ok(std::os::unix::fs::chown(point, Some(user), Some(user))?)
+    }
+
+    /// Removes the anchors, and the mount that the utility sees.
     pub fn unmount(&self) -> Result<()> {
         remove::tree(&self.anchors())?;
         remove::tree(&self.utility_mount_point())

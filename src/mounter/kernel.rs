@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::anchor::Anchor;
 use super::connections::{Connection, ConnectionId, Connections, Server};
@@ -19,15 +20,19 @@ use super::relay::Link;
 use super::siblings::{Member, Siblings};
 use super::watchdog::Watchdog;
 use super::{
-    Core, Folder, Publication, Settings, VolumeSpec, blocking, call, drain, holders, relay_process,
-    remove_target,
+    Core, Folder, Publication, Settings, VolumeSpec, blocking, call, drain, holders, mount_options,
+    own_mount, relay_process, remove_target,
 };
 use crate::fuse::MAX_READ;
 use crate::linux::fuse_control::Control;
 use crate::linux::process::Process;
-use crate::linux::{self, fuse, mount, remove};
+use crate::linux::{self, detached, fuse, mount, remove};
 use crate::log::OrLog;
 use crate::manifest;
+use crate::manifest::mounter::Mode;
+
+/// The time between two counts of the calls that a flush waits for.
+const CLOSE_PAUSE: Duration = Duration::from_millis(5);
 
 pub struct KernelMounts {
     folder: Folder,
@@ -66,6 +71,15 @@ impl KernelMounts {
     ) -> Result<T> {
         let folder = self.folder.clone();
         blocking(move || work(&folder)).await
+    }
+
+    fn is_relayed(&self) -> bool {
+        self.spec.healing == manifest::mounter::Healing::Transparent
+    }
+
+    async fn ping(&self, mount: OwnedFd) -> Result<()> {
+        let answer = call::ping(mount, self.settings).await?;
+        answer.map_err(|error| anyhow!("the mount does not answer: {error}"))
     }
 
     /// Goes through all mount namespaces, and replaces the dead mounts.
@@ -175,7 +189,49 @@ impl Mounts for KernelMounts {
     }
 
     async fn clear_utility_mount(&self) -> Result<()> {
-        self.in_folder(Folder::clear_utility_mount).await
+        let user = self.spec.user;
+        self.in_folder(move |folder| folder.clear_utility_mount(user)).await
+    }
+
+    async fn bind_own_mount(&self, anchor: Arc<Anchor>) -> Result<()> {
+        self.in_folder(move |folder| match folder.shows_own_mount()? {
+            true => own_mount::bind(&anchor, &folder.utility_mount_point()),
+            false => Ok(()),
+        })
+        .await
+    }
+
+    async fn make_own_mount(&self, options: String) -> Result<Option<OwnedFd>> {
+        let spec = self.spec.clone();
+        self.in_folder(move |folder| {
+            let mount = || mount_options::mount(&spec, &options, &folder.utility_mount_point());
+            folder.shows_own_mount()?.then(mount).transpose()
+        })
+        .await
+    }
+
+    async fn free_utility(&self) -> Result<()> {
+        let (point, is_relayed) = (self.folder.utility_mount_point(), self.is_relayed());
+        let (is_privileged, can_resend) =
+            (self.spec.mode == Mode::Privileged, self.settings.can_resend);
+        let held = self.own.connections.borrow().held();
+        blocking(move || {
+            if !mount::is_mount_point(&point)? {
+                return Ok(());
+            }
+            let shown = detached::device_of(mount::open_path(&point)?)?;
+            match held.iter().find(|(anchor, _)| anchor.device == shown) {
+                _ if is_relayed => own_mount::abort(&point),
+                // It may be a bind of a mount of the node.
+                None if is_privileged => Ok(()),
+                // Callers in a mount that the utility has made have the numbers of its pod.
+                Some((_, device)) if can_resend && !is_privileged => {
+                    own_mount::free_the_dying(&point, device)
+                }
+                _ => own_mount::remove(&point),
+            }
+        })
+        .await
     }
 
     async fn await_utility_mount(&self) -> Result<()> {
@@ -202,17 +258,28 @@ impl Mounts for KernelMounts {
     }
 
     async fn probe(&self, anchor: Arc<Anchor>) -> Result<()> {
-        let is_relayed = self.spec.healing == manifest::mounter::Healing::Transparent;
-        let answer = call::ping(anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
-        answer.map_err(|error| anyhow!("the mount does not answer: {error}"))?;
-        if is_relayed {
+        self.ping(anchor.as_fd().try_clone_to_owned()?).await?;
+        if self.is_relayed() {
             fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
         }
         Ok(())
     }
 
+    async fn probe_own_mount(&self) -> Result<()> {
+        self.ping(self.in_folder(|it| Ok(mount::open_path(&it.utility_mount_point())?)).await?)
+            .await
+    }
+
     async fn flush(&self, anchor: Arc<Anchor>) -> Result<()> {
-        call::flush(anchor.as_fd().try_clone_to_owned()?, self.settings).await
+        call::flush(anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        if self.spec.pre_unmount.is_some() {
+            // Some utilities begin to store a file at its last close, which nobody waits for.
+            let control = blocking(move || Control::open(anchor.device)).await?;
+            while control.waiting()? > 0 {
+                sleep(CLOSE_PAUSE).await;
+            }
+        }
+        Ok(())
     }
 
     async fn watch(&self, on_stall: impl Fn(Option<Instant>) + Send + Sync) -> Infallible {
@@ -305,7 +372,15 @@ impl Mounts for KernelMounts {
     }
 
     async fn unmount(&self) -> Result<()> {
-        self.in_folder(Folder::unmount).await
+        let has_bind = self.spec.mode == Mode::Fuse && !self.is_relayed();
+        self.in_folder(move |folder| {
+            if has_bind {
+                // In use, it would keep the connection, whose end tells the utility to finish.
+                own_mount::remove(&folder.utility_mount_point())?;
+            }
+            folder.unmount()
+        })
+        .await
     }
 
     async fn is_unmounted(&self) -> Result<bool> {

@@ -19,6 +19,10 @@ pub trait Launcher: Send + Sync {
     /// Waits until there is something to say about the latest supervisor, other than `known`.
     fn progress<'a>(&'a self, known: Option<&'a Progress>) -> BoxFuture<'a, Progress>;
 
+    /// Waits until the latest supervisor has gone, and says why if the host has evicted it. The
+    /// host may know that only after a successor has been launched.
+    fn eviction(&self) -> BoxFuture<'static, Option<String>>;
+
     /// Begins to stop the latest supervisor, if there is one. It must not overtake a `launch`
     /// whose future was dropped.
     fn stop(&self) -> BoxFuture<'_, Result<()>>;

@@ -11,6 +11,8 @@
 //! | Generation | One run of the utility. |
 //! | Connection | One kernel FUSE connection with its mount. The core's own mount of it is its `anchor`. |
 //! | Relay | The embedded program that serves one connection, and passes its calls to each generation in turn. Only a volume with `healing: Transparent` has one. |
+//! | Own mount | What the utility sees at its mount point. |
+//! | Hook | A Mounter's `readinessProbe` or `preUnmount`, which the supervisor runs. |
 //! | Volume | A Mounter with its parameters and secrets, served by one generation at a time. |
 //! | Publication | A bind of the volume for one consumer. A volume can have many. |
 //!
@@ -44,6 +46,7 @@ mod anchor;
 pub mod call;
 mod connections;
 pub mod control;
+mod crash_loop;
 mod drain;
 mod event;
 mod folder;
@@ -51,7 +54,9 @@ mod heal;
 mod holders;
 mod kernel;
 mod launcher;
+mod mount_options;
 mod mounts;
+mod own_mount;
 mod relay;
 mod relay_process;
 mod settings;

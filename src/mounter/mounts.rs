@@ -56,7 +56,17 @@ pub trait Mounts: Send + Sync + 'static {
     /// Makes the sockets for one generation of a relayed utility.
     fn link(&self) -> Result<Link>;
 
-    /// Takes away what a privileged utility has mounted.
+    /// Shows a utility without a relay its connection.
+    fn bind_own_mount(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;
+
+    /// Makes the mount that a relayed utility sees, if its pod can see one, and returns its
+    /// descriptor.
+    fn make_own_mount(&self, options: String) -> impl Work<Result<Option<OwnedFd>>>;
+
+    /// Frees those processes of a dead utility that wait for its own mount.
+    fn free_utility(&self) -> impl Work<Result<()>>;
+
+    /// Gives the next utility an empty mount point.
     fn clear_utility_mount(&self) -> impl Work<Result<()>>;
 
     /// Waits until a privileged utility has mounted. May hang.
@@ -71,6 +81,9 @@ pub trait Mounts: Send + Sync + 'static {
 
     /// Waits until the file system answers. May hang.
     fn probe(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;
+
+    /// As [`Mounts::probe`], through the utility's own mount.
+    fn probe_own_mount(&self) -> impl Work<Result<()>>;
 
     /// Gives the utility all that the kernel has for it. May hang.
     fn flush(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;

@@ -88,6 +88,15 @@ impl Relay {
         }
     }
 
+    /// Sends a message. If the relay has gone, [`Relay::news`] says so.
+    pub fn tell(&self, message: &Message) {
+        self.peer.send(message);
+    }
+
+    pub fn serve_own_mount(&self, device: &OwnedFd) -> Result<()> {
+        self.peer.send_device(&Message::OwnMount, device)
+    }
+
     pub fn link(&self, generation: Generation, link: &Link) -> Result<()> {
         [&link.relay_end, &link.utility_end, &link.relay_lifeline]
             .into_iter()

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 
 use super::connections::ConnectionId;
 use super::control::Peer;
-use crate::protocol::Message;
+use crate::protocol::{Hook, Message};
 
 /// The number of one run of the utility. It only grows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +47,9 @@ pub enum News {
     Output(String),
     /// The FUSE descriptor that a privileged utility has opened by itself.
     Device(ConnectionId, OwnedFd),
+    /// It is dead, and some of its processes do not end.
+    Stuck,
+    Ran(Hook, Result<(), String>),
     Ended(End),
 }
 
@@ -108,6 +111,9 @@ impl Utility {
                     *self = Self::Idle { supervisor };
                     News::Ended(End::of(status, output))
                 }
+                Some((Message::Stuck, _)) => News::Stuck,
+                // A mount that the kernel serves has hooks, and no utility.
+                Some((Message::Ran(hook, verdict), _)) => return News::Ran(hook, verdict),
                 Some(_) => continue,
                 None => {
                     *self = Self::NoSupervisor;

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Launcher, Observer};
-use crate::manifest::mounter::{Healing, Mode, WritesStoredBy};
+use crate::manifest::mounter::{Healing, Mode, ProbeTimes, WritesStoredBy};
 
 /// All that a host gives the core for one volume.
 pub struct VolumeConfig {
@@ -43,6 +43,9 @@ pub struct VolumeSpec {
     pub writes_stored_by: Option<WritesStoredBy>,
     /// How long a utility may leave calls unanswered before it is replaced.
     pub restart_after: Option<Duration>,
+    pub readiness_probe: Option<ProbeTimes>,
+    /// The time limit of its `preUnmount`, if it has one.
+    pub pre_unmount: Option<Duration>,
     /// The utility's user, who owns the secrets' files.
     pub user: u32,
     /// Those that hold for all its publications. They are set on the anchor, where `read_only`
@@ -78,7 +81,7 @@ pub struct Restrictions {
 pub enum Health {
     Starting(String),
     Serving,
-    /// It has a utility, but that does not answer, or some consumer still has a dead mount.
+    /// It has a utility, but that does not answer or keeps ending, or some consumer still has a dead mount.
     Impaired(String),
     Healing(String),
     Stopping(String),
@@ -118,6 +121,10 @@ pub struct Volume {
 impl Volume {
     pub fn health(&self) -> Health {
         self.health.borrow().clone()
+    }
+
+    pub fn watch_health(&self) -> watch::Receiver<Health> {
+        self.health.clone()
     }
 
     /// Returns once the volume is mounted at the publication's target, and is served.

@@ -175,6 +175,20 @@ impl Backend for LocalBackend {
         self.change(move |api| api.delete(&key, None))
     }
 
+    fn show_health<'a>(
+        &'a self,
+        name: &'a str,
+        trouble: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<()>> {
+        let (pod, condition) =
+            (self.api.store.get::<Pod>(NAMESPACE, name), driver::serving(trouble));
+        let worker = pod.and_then(|pod| self.forecast.workers.get(pod.metadata.uid.as_ref()?));
+        self.change(|_| {
+            worker.context("it has not started")?.set_gate(condition);
+            Ok(())
+        })
+    }
+
     fn killed<'a>(&'a self, consumer: &'a Consumer) -> BoxFuture<'a, Kill> {
         async move {
             match self.forecast.workers.get(&consumer.uid) {

@@ -3,6 +3,7 @@
 //! Consumers stop and are unpublished, then their claims are released, and only then do the pods
 //! that provided their volumes stop.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use tokio::time::Instant;
 use super::abilities::mounter_consumers;
 use super::api_server::{ApiServer, NO_GRACE};
 use super::forecast::Forecast;
-use super::object::is_deleting;
+use super::object::{is_deleting, is_mounter_pod};
 use super::reservations::Reservations;
 use super::stalls::{Stall, StallDetector};
 use super::teardown_order::{StopOrder, TeardownOrder};
@@ -114,6 +115,7 @@ impl Shutdown {
         });
         // A call to a driver has a limit of its own, and so has a Mounter's flush.
         let is_consumer = mounter_consumers(&self.api.store);
+        let flush_time = LazyCell::new(|| 3 * Settings::own_flush_wait() + self.longest_drain());
         waits.retain(|(key, step, wait)| {
             let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
             if *step != Step::Undo {
@@ -121,8 +123,7 @@ impl Shutdown {
             } else if terms.grace != Some(NO_GRACE) && pod.is_some_and(|it| is_consumer(&it)) {
                 // The answer to an unpublish is an error for as long as the flush goes on.
                 let is_retried = matches!(wait.awaited, Some(Awaited::Retry | Awaited::Progress));
-                wait.failed
-                    && !(is_retried && wait.since.elapsed() < 3 * Settings::own_flush_wait())
+                wait.failed && !(is_retried && wait.since.elapsed() < *flush_time)
             } else {
                 wait.failed || terms.grace.is_some()
             }
@@ -141,5 +142,13 @@ impl Shutdown {
             }
         }
         due
+    }
+
+    /// Returns the longest grace period of a mounter pod, which covers its `preUnmount`.
+    fn longest_drain(&self) -> Duration {
+        let pods = self.api.store.list::<Pod>();
+        let of_mounters = pods.iter().filter(|pod| is_mounter_pod(pod));
+        let seconds = of_mounters.filter_map(|pod| spec_of(pod).termination_grace_period_seconds);
+        Duration::from_secs(seconds.max().unwrap_or(0).unsigned_abs())
     }
 }

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::NodeFiles;
 use crate::linux::fd_path;
+use crate::log::OrLog;
 
 /// The path on the node that `sub_path` leads to. `volume` has no symlinks.
 pub fn resolve(files: &NodeFiles, volume: &Path, sub_path: &str) -> Result<PathBuf> {
@@ -74,7 +75,8 @@ fn create(real: &Path, volume: &Path) -> rustix::io::Result<OwnedFd> {
                     && rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(&new)?.st_mode)
                         .is_dir()
                 {
-                    rustix::fs::chmod(fd_path(&new), mode)?;
+                    // The kubelet fails here once, and at its next try takes the folder as it is.
+                    rustix::fs::chmod(fd_path(&new), mode).or_debug("set a new subPath's mode");
                 }
                 new
             }

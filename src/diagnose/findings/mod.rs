@@ -5,6 +5,7 @@ mod kind;
 mod nesting;
 mod pinning;
 mod pod;
+mod write_back;
 
 use std::fmt;
 
@@ -12,7 +13,7 @@ use serde::{Serialize, Serializer};
 
 use self::pod::Pod;
 use crate::manifest::kind_config::KindCluster;
-use crate::manifest::{Manifests, Problem};
+use crate::manifest::{Manifests, Object, Problem};
 use crate::report;
 
 /// The annotation that holds the codes to leave out, with commas between them.
@@ -27,6 +28,7 @@ enum Code {
     CsiMountsUnreachable,
     CsiSocketMismatch,
     StopsAtNode,
+    WriteBackWithoutDrain,
 }
 
 impl Code {
@@ -40,6 +42,7 @@ impl Code {
             Self::CsiMountsUnreachable => "csi-mounts-unreachable",
             Self::CsiSocketMismatch => "csi-socket-mismatch",
             Self::StopsAtNode => "stops-at-node",
+            Self::WriteBackWithoutDrain => "write-back-without-drain",
         }
     }
 }
@@ -93,7 +96,7 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Returns the hazards of each workload, in the order of their lines.
+/// Returns the hazards of each workload, in the order of their lines, and then those of Mounters.
 pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Finding> {
     let mut all = Vec::new();
     for workload in manifests.workloads() {
@@ -102,11 +105,23 @@ pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Fin
         found.extend(pinning::find(&pod));
         found.extend(csi::find(&pod));
         found.extend(cluster.into_iter().flat_map(|cluster| kind::find(&pod, cluster)));
-        for code in workload.annotations(IGNORE_ANNOTATION).iter().flat_map(|it| it.split(',')) {
-            found.retain(|finding| finding.code.name() != code.trim());
-        }
+        ignore(&mut found, &workload.annotations(IGNORE_ANNOTATION));
         found.sort_by_key(|finding| finding.problem.line);
         all.extend(found);
     }
+    for document in &manifests.documents {
+        let Object::Mounter(mounter) = &document.object else { continue };
+        let mut found = Vec::from_iter(write_back::find(document, &mounter.spec));
+        let ignored =
+            mounter.metadata.annotations.as_ref().and_then(|it| it.get(IGNORE_ANNOTATION));
+        ignore(&mut found, ignored.map(String::as_str).as_slice());
+        all.extend(found);
+    }
     all
+}
+
+fn ignore(found: &mut Vec<Finding>, annotations: &[&str]) {
+    for code in annotations.iter().flat_map(|it| it.split(',')) {
+        found.retain(|finding| finding.code.name() != code.trim());
+    }
 }

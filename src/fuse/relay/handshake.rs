@@ -3,7 +3,7 @@
 use super::super::wire::{
     Field, ROOT, Reply, Request, attr, attr_out, errno, feature, flag, getattr, init, opcode,
 };
-use super::super::{MAX_READ, MAX_WRITE};
+use super::super::{MAX_READ, MAX_WRITE, SMALLEST_PAGE};
 use super::job::{Job, Step, survived};
 use super::state::State;
 
@@ -28,7 +28,6 @@ const BINDING: u32 = feature::POSIX_LOCKS
     | feature::KILL_PRIVILEGES_2
     | feature::POSIX_ACL
     | feature::LONG_SETXATTR;
-const SMALLEST_PAGE: usize = 4096;
 /// The kernel's limits on requests in the background, for a utility that names none.
 const USUAL_LIMITS: [(Field<u16>, u16); 2] =
     [(init::MAX_BACKGROUND, 12), (init::CONGESTION_THRESHOLD, 9)];
@@ -109,7 +108,7 @@ impl Job {
         let ino =
             match survived(self.call(Request::new(opcode::GETATTR, ROOT, getattr::SIZE)).await)? {
                 Ok(reply) => attr::INO.get(&reply.body()[attr_out::ATTR]),
-                // A utility that checks permissions by itself may keep root out.
+                // The core's first probe refuses such a utility, with the cure.
                 Err(errno::ACCES | errno::PERM) => ROOT,
                 // It is for the core to report, and to replace the utility.
                 Err(errno) => return Err(errno.into()),

@@ -8,6 +8,9 @@ use super::handles::release_request;
 use super::job::{Fault, Job, Step, survived};
 use super::state::{Closing, Phase};
 
+/// The number of the DESTROY, which no call has had.
+const LAST_NUMBER: u64 = 1 << 61;
+
 impl Job {
     pub async fn attend_utilities(&self) {
         loop {
@@ -51,7 +54,7 @@ impl Job {
         self.close_files().await?;
         // Not every utility answers, so the end of its socket follows in any case.
         let mut state = self.state();
-        state.link.post(Request::new(opcode::DESTROY, 0, 0).numbered(u64::MAX - 1));
+        state.link.post(Request::new(opcode::DESTROY, 0, 0).numbered(LAST_NUMBER));
         state.reports.push(Report::Drained);
         Ok(())
     }

@@ -29,6 +29,7 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn adopt(&mut self) -> Result<ControlSocket, Stop> {
         if self.publications.find_bound().await {
             self.service = Service::Up { since: Instant::now() };
+            self.is_drain_due = self.spec.pre_unmount.is_some();
         }
         let Survey { mut control, connections, secrets, relay, is_flushing } =
             self.survey().await?;
@@ -59,7 +60,10 @@ impl<M: Mounts> VolumeTask<M> {
             return Err(Stop::Unwanted);
         }
         if self.is_live_connection_served() {
-            self.state = State::Attaching;
+            // A utility that has not replaced the dead mounts yet may not be ready to.
+            let is_new = self.connections.borrow().dead().next().is_some();
+            let must_probe = is_new && self.spec.readiness_probe.is_some();
+            self.state = if must_probe { State::Probing } else { State::Attaching };
         } else {
             self.utility.tell(&Message::Kill);
             let part = if self.is_relayed() && self.relay.is_none() { "relay" } else { "utility" };

@@ -21,6 +21,8 @@ const BRIEF: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holdup {
     None,
+    /// The first utility is starting, and no consumer has the volume yet.
+    FirstStart,
     /// The utility runs, and has not answered since then.
     Stall(Instant),
     /// There is no utility, or its mount has not reached the consumers.
@@ -29,6 +31,8 @@ pub enum Holdup {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alarm {
+    /// It is time to see whether the utility still lives.
+    Check,
     /// The stall that began then is worth reporting.
     Unresponsive(Instant),
     /// A stall is over.
@@ -113,7 +117,7 @@ impl Limits {
             raise(Alarm::Restart(since));
         };
         let sever = async {
-            if holdup == Holdup::None {
+            if matches!(holdup, Holdup::None | Holdup::FirstStart) {
                 return;
             }
             sleep(BRIEF).await;
@@ -123,6 +127,15 @@ impl Limits {
             sleep(if is_waited_for { self.flush_wait } else { BRIEF }).await;
             raise(Alarm::Sever);
         };
-        tokio::join!(report, sever, pending::<()>());
+        let check = async {
+            if holdup == Holdup::None {
+                return;
+            }
+            loop {
+                sleep(BRIEF).await;
+                raise(Alarm::Check);
+            }
+        };
+        tokio::join!(report, sever, check, pending::<()>());
     }
 }

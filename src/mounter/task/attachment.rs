@@ -33,6 +33,7 @@ pub struct Gap {
 impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn attach(&mut self) -> Result<State, Interruption> {
         self.utility.tell(&Message::Served);
+        self.is_drain_due = self.spec.pre_unmount.is_some();
         let is_kept = self.connections.borrow().exposed().is_some();
         self.connections.send_modify(Connections::expose);
         let has_dead = self.connections.borrow().dead().next().is_some();

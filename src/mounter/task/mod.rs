@@ -7,6 +7,7 @@ mod adoption;
 mod alarms;
 mod attachment;
 mod dead;
+mod hooks;
 mod publications;
 mod recovery;
 mod relaying;
@@ -20,12 +21,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::{Instrument, debug};
 
 use super::connections::{Connection, ConnectionId, Connections, Death, Server};
 use super::control::ControlSocket;
+use super::crash_loop::CrashLoop;
 use super::mounts::Mounts;
 use super::relay::Relay;
 use super::utility::{End, Generation, News, Utility};
@@ -131,6 +134,14 @@ struct VolumeTask<M: Mounts> {
     cause_of_kill: Option<String>,
     backoff: Backoff,
     quick_ends: u32,
+    crash_loop: CrashLoop,
+    /// What the user has been told of a crash loop, until a utility has lasted.
+    instability: Option<String>,
+    /// For each supervisor, until the host has forgotten it: whether it has been evicted.
+    evictions: JoinSet<Option<String>>,
+    awaited_probe: Option<oneshot::Sender<Result<(), String>>>,
+    /// Consumers have had the volume since its `preUnmount` last ran.
+    is_drain_due: bool,
 }
 
 /// Starts a volume's task in the current span. `mounts` is given a view of its connections.
@@ -176,6 +187,11 @@ pub fn spawn<M: Mounts>(
         cause_of_kill: None,
         backoff: BACKOFF,
         quick_ends: 0,
+        crash_loop: CrashLoop::default(),
+        instability: None,
+        evictions: JoinSet::new(),
+        awaited_probe: None,
+        is_drain_due: false,
     };
     tokio::spawn(task.run(origin).in_current_span());
     Volume { requests: handle_requests, health: handle_health }
@@ -250,6 +266,9 @@ impl<M: Mounts> VolumeTask<M> {
                 }
                 alarm = self.alarms.next() => self.take_alarm(alarm)?,
                 notice = self.dead.notice() => self.take_notice(notice),
+                Some(eviction) = self.evictions.join_next() => {
+                    eviction.iter().flatten().for_each(|reason| self.report(EventKind::Evicted, reason));
+                }
                 // Before the utility, whose end may follow from the relay's.
                 news = relaying::news(&mut self.relay) => self.take_relay_news(news).await?,
                 news = self.utility.news() => self.take_news(news).await?,
@@ -277,10 +296,16 @@ impl<M: Mounts> VolumeTask<M> {
                 self.reporter.waits_for(format_args!("the utility has not mounted yet: {output}"));
             }
             News::Device(id, device) => self.connections.send_modify(|it| it.hold(id, device)),
+            News::Stuck => self.free_utility().await,
+            News::Ran(hook, verdict) => self.take_verdict(hook, verdict),
             News::Ended(end) if self.is_mount_left_by(&end).await => {}
             News::Ended(end) => return Err(Interruption::Ended(end)),
         }
         Ok(())
+    }
+
+    async fn free_utility(&self) {
+        self.mounts.free_utility().await.or_warn("free a utility from its own mount");
     }
 
     /// Tells whether a utility has done its job, by making a mount that the kernel serves.

@@ -52,10 +52,11 @@ impl<M: Mounts> VolumeTask<M> {
             Service::Pending => Err(Stop::NeverMounted(cause)),
             Service::Up { since } => {
                 self.interrupt(&cause).await;
+                self.note_end(since.elapsed(), &cause);
                 self.backoff.reset();
                 self.quick_ends = if since.elapsed() < QUICK { self.quick_ends + 1 } else { 0 };
-                let is_crash_loop = self.quick_ends > MOST_QUICK_ENDS;
-                Ok(if is_crash_loop {
+                let is_too_quick = self.quick_ends > MOST_QUICK_ENDS;
+                Ok(if is_too_quick {
                     State::Pausing { until: since + QUICK }
                 } else {
                     State::Launching
@@ -68,6 +69,17 @@ impl<M: Mounts> VolumeTask<M> {
                 Ok(State::Pausing { until: Instant::now() + self.backoff.next() })
             }
         }
+    }
+
+    /// Tells the user when the utility's ends have become a loop.
+    fn note_end(&mut self, served_for: Duration, cause: &Error) {
+        self.crash_loop.note_end(served_for);
+        let text = format!("the utility keeps ending; the last time, {cause:#}");
+        let instability = self.crash_loop.proof().map(|_| text);
+        if let (None, Some(text)) = (&self.instability, &instability) {
+            self.report(EventKind::CrashLoop, text);
+        }
+        self.instability = instability;
     }
 
     /// Begins an outage.

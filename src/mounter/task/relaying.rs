@@ -38,11 +38,17 @@ impl<M: Mounts> VolumeTask<M> {
             self.relay = Some(Relay::new(self.mounts.start_relay().await?, id, &device)?);
             self.hold(id, device)?;
         }
+        let own_device = self.mounts.make_own_mount(request.options.clone()).await?;
         let link = self.mounts.link()?;
         let supervisor = self.utility.supervisor().context("the supervisor has gone")?;
         // The supervisor comes first, so that the relay never has a utility whose end it would miss.
         supervisor.send_device(&Message::Lifeline(link.inode), &link.supervisor_lifeline)?;
-        self.relay.iter().try_for_each(|relay| relay.link(self.last_generation, &link))?;
+        let relay = self.relay.as_ref().context("the relay has gone")?;
+        if self.spec.readiness_probe.is_some() {
+            relay.tell(&Message::HoldBack);
+        }
+        relay.link(self.last_generation, &link)?;
+        own_device.iter().try_for_each(|device| relay.serve_own_mount(device))?;
         request.caller.send_device(&Message::Mounted, &link.utility_end)
     }
 

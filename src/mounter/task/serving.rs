@@ -11,10 +11,19 @@ use tracing::Instrument;
 use super::alarms::{self, Alarm, Holdup};
 use super::publications::Demand;
 use super::{Interruption, State, Stop, VolumeTask};
-use crate::mounter::control::ControlSocket;
+use crate::mounter::control::{ControlSocket, MountRequest};
 use crate::mounter::mounts::Mounts;
 use crate::mounter::{EventKind, Health};
 use crate::protocol::Message;
+
+/// What a volume that is served has to attend to.
+enum Due {
+    Request(anyhow::Result<MountRequest>),
+    /// Another attempt at what a healing has left.
+    Retry,
+    /// The utility has lasted long enough to end a crash loop.
+    Proof,
+}
 
 impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn serve(
@@ -33,26 +42,29 @@ impl<M: Mounts> VolumeTask<M> {
         };
         let watching = async move { mounts.watch(on_stall).await };
         let _watching = AbortOnDropHandle::new(tokio::spawn(watching.in_current_span()));
+        let proven_at = self.crash_loop.proof().map(|proof| Instant::now() + proof);
         loop {
             let retry = self.gap.as_ref().map(|gap| gap.retry_at);
+            let proven_at = proven_at.filter(|_| self.instability.is_some());
             let next = async {
                 tokio::select! {
-                    request = control.next_mount_request() => Some(request),
-                    () = sleep_until_any(retry) => None,
+                    request = control.next_mount_request() => Due::Request(request),
+                    () = sleep_until_any(retry) => Due::Retry,
+                    () = sleep_until_any(proven_at) => Due::Proof,
                 }
             };
             match self.during(next).await? {
-                Some(request) => request?.refuse("the volume is mounted already"),
-                None => {
-                    self.close_gap().await?;
-                    self.show_health();
-                }
+                Due::Request(request) => request?.refuse("the volume is mounted already"),
+                Due::Retry => drop(self.close_gap().await?),
+                Due::Proof => self.instability = None,
             }
+            self.show_health();
         }
     }
 
     fn show_health(&self) {
         let trouble = self.stall.as_ref().or(self.gap.as_ref().map(|gap| &gap.complaint));
+        let trouble = trouble.or(self.instability.as_ref());
         let impaired = |trouble| Health::Impaired(self.reporter.mask(trouble));
         self.reporter.set_health(trouble.map_or(Health::Serving, impaired));
     }
@@ -61,6 +73,7 @@ impl<M: Mounts> VolumeTask<M> {
         let mounter = &self.spec.mounter;
         match alarm {
             Alarm::Sever => return Err(Interruption::Stop(Stop::Deserted)),
+            Alarm::Check => self.utility.tell(&Message::Check),
             _ if self.state != State::Serving => {}
             Alarm::Unresponsive(since) => {
                 let outlook = match self.spec.restart_after {

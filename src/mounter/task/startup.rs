@@ -8,8 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use tokio::time::Instant;
 
+use super::alarms::Holdup;
 use super::teardown::Flush;
-use super::{Interruption, State, VolumeTask};
+use super::{Interruption, Service, State, VolumeTask};
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
 use crate::mounter::Progress;
@@ -40,6 +41,7 @@ impl<M: Mounts> VolumeTask<M> {
             let sent = supervisor.send_device(&Message::Hold(id.0), device);
             sent.or_debug("give a descriptor to the supervisor");
         }
+        self.evictions.spawn(self.launcher.eviction());
         self.last_generation = self.last_generation.max(running.unwrap_or_default());
         self.utility = match running {
             Some(generation) => Utility::Running { supervisor, generation },
@@ -69,13 +71,14 @@ impl<M: Mounts> VolumeTask<M> {
                 let supervisor = supervisor.clone();
                 // A volume that has been withdrawn meanwhile gets no new utility.
                 self.during(async {}).await?;
-                if self.spec.mode == Mode::Privileged {
-                    self.mounts.clear_utility_mount().await?;
-                }
+                self.mounts.clear_utility_mount().await?;
                 while control.mount_requests.try_recv().is_ok() {}
                 let generation = self.last_generation.next();
                 if self.is_relayed() {
                     supervisor.send(&Message::Relayed);
+                }
+                if self.service == Service::Pending {
+                    self.alarms.set(Holdup::FirstStart);
                 }
                 supervisor.send(&Message::Start(generation.0));
                 (self.last_generation, self.started) = (generation, Instant::now());
@@ -93,6 +96,8 @@ impl<M: Mounts> VolumeTask<M> {
         control: &mut ControlSocket,
     ) -> Result<Hello, Interruption> {
         let launcher = Arc::clone(&self.launcher);
+        self.report_missed_drain("was not run, as the utility's pod has ended");
+        self.free_utility().await;
         self.during(launcher.stop()).await??;
         while control.hellos.try_recv().is_ok() {}
         let launching = launcher.launch();
@@ -124,12 +129,18 @@ impl<M: Mounts> VolumeTask<M> {
     ) -> Result<State, Interruption> {
         let (mounts, id) =
             (Arc::clone(&self.mounts), ConnectionId::opened_by(self.last_generation));
-        if self.spec.mode == Mode::Privileged {
-            self.during(mounts.await_utility_mount()).await??;
+        // One in an image without a `fusermount` asks the shim too.
+        let is_privileged = self.spec.mode == Mode::Privileged;
+        let next = async {
+            tokio::select! {
+                request = control.next_mount_request() => request.map(Some),
+                mounted = mounts.await_utility_mount(), if is_privileged => mounted.map(|()| None),
+            }
+        };
+        let Some(request) = self.during(next).await?? else {
             self.add_connection(mounts.anchor_utility_mount(id).await?);
             return Ok(State::Probing);
-        }
-        let request = self.during(control.next_mount_request()).await??;
+        };
         if self.is_relayed() {
             self.relay_to(&request).await.inspect_err(|error| request.refuse(error))?;
             return Ok(State::Probing);
@@ -137,6 +148,7 @@ impl<M: Mounts> VolumeTask<M> {
         let mounted = mounts.mount_fuse(id, request.options.clone()).await;
         let (connection, device) = mounted.inspect_err(|error| request.refuse(error))?;
         self.add_connection(connection);
+        mounts.bind_own_mount(self.live_anchor()?).await.inspect_err(|it| request.refuse(it))?;
         request.caller.send_device(&Message::Mounted, &device)?;
         // The supervisor comes last. So if it hands a descriptor to a later process, that one knows
         // that the utility has it too.
@@ -153,6 +165,7 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     pub(super) async fn probe(&mut self) -> Result<State, Interruption> {
+        self.await_readiness().await?;
         if let Some(relay) = &self.relay {
             self.during(relay.taken_over_by(self.last_generation)).await?;
             // The relay has asked the utility itself, and the kernel knows the root already.

@@ -44,7 +44,7 @@ impl<M: Mounts> VolumeTask<M> {
         let cause = "its pod has been killed, and could not end while calls had no answer";
         self.reporter.set_health(Health::Stopping(cause.to_owned()));
         self.report(EventKind::FlushCutShort, format!("writes may be lost: {cause}"));
-        self.flush = Flush::GivenUp;
+        (self.flush, self.is_drain_due) = (Flush::GivenUp, false);
         let anchors = self.connections.borrow().held_anchors();
         let abort = self.mounts.breaker(anchors).await;
         self.stop_relay().await;
@@ -77,10 +77,16 @@ impl<M: Mounts> VolumeTask<M> {
                 () = &mut sync => {}
                 () = sleep(self.settings.flush_wait) => {}
             }
+        }
+        let has_ended_early = end.is_some();
+        if !has_ended_early && (may_hold_data || self.is_served_by_kernel()) {
+            end = self.drain().await;
+        }
+        self.report_missed_drain("was not run, as the utility had ended");
+        if may_hold_data {
             self.mounts.set_flushing(true).await.or_warn("note that a volume is being flushed");
         }
 
-        let has_ended_early = end.is_some();
         self.utility.tell(&Message::Finish);
         self.close_connections();
         let targets: Vec<_> = self.publications.all().map(|it| it.target.clone()).collect();

@@ -16,11 +16,11 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use super::fake_relay::FakeRelay;
-use crate::manifest::mounter::{Healing, Mode};
+use crate::manifest::mounter::{Healing, Mode, ProbeTimes};
 use crate::mounter::connections::ConnectionId;
 use crate::mounter::control::{ControlSocket, Peer, Received, Transport};
 use crate::mounter::{EventKind, Kill, Launcher, Progress};
-use crate::protocol::Message;
+use crate::protocol::{Hook, Message};
 
 pub const SECRET: &str = "hunter2";
 /// How long each act takes, so that events can come in between.
@@ -45,6 +45,9 @@ pub enum Fault {
     SyncHangs,
     /// The utility runs, and answers nothing.
     Stall,
+    /// The utility has died, and gives no sign of that until it is checked and freed.
+    DiesInOwnMount,
+    HooksFail,
     RelayDoesNotStart,
     /// The relay cannot use the next utility.
     UtilityIsUnfit,
@@ -55,6 +58,9 @@ pub struct World {
     pub mode: Mode,
     pub healing: Healing,
     pub restart_after: Option<Duration>,
+    pub hooks: (Option<ProbeTimes>, Option<Duration>),
+    pub hook_runs: Vec<Hook>,
+    pub eviction: Option<String>,
     pub relay: Option<FakeRelay>,
     pub relay_starts: u32,
     /// The containers that have files open.
@@ -102,7 +108,7 @@ impl World {
         self.faults.contains(&fault)
     }
 
-    fn tell_core(&self, message: Message, device: Option<OwnedFd>) {
+    pub fn tell_core(&self, message: Message, device: Option<OwnedFd>) {
         if let Some(to_core) = self.supervisor.as_ref().and_then(|it| it.to_core.as_ref()) {
             to_core.send((message, device)).ok();
         }
@@ -141,6 +147,15 @@ impl Fake {
     pub async fn act<T>(&self, act: impl FnOnce(&mut World) -> Result<T>) -> Result<T> {
         sleep(STEP).await;
         act(&mut self.0.lock())
+    }
+
+    pub async fn show_own_mount(&self) -> Result<()> {
+        self.act(|world| {
+            let was_there = std::mem::replace(&mut world.has_utility_mount, true);
+            assert!(!was_there, "a utility's mount would lie on that of the last one");
+            Ok(())
+        })
+        .await
     }
 
     /// Calls on the control socket. `launch` names the calling supervisor; the shim has none.
@@ -215,6 +230,15 @@ impl Transport for Call {
             Message::Start(generation) => self.fake.start_utility(world, generation),
             Message::Finish => supervisor.is_finishing = true,
             Message::Kill => world.end_utility(libc::SIGKILL),
+            Message::Check if world.faults.contains(&Fault::DiesInOwnMount) => {
+                world.tell_core(Message::Stuck, None);
+            }
+            Message::Run(hook) => {
+                assert!(!world.is_unmounted, "a hook comes too late");
+                world.hook_runs.push(hook);
+                let failure = world.has(Fault::HooksFail).then(|| format!("failed: {SECRET}"));
+                world.tell_core(Message::Ran(hook, failure.map_or(Ok(()), Err)), None);
+            }
             Message::Served if world.mode == Mode::Privileged => {
                 // A privileged utility has opened the device by itself.
                 if let Some(id) = supervisor.running.filter(|id| !supervisor.held.contains_key(id))
@@ -267,6 +291,17 @@ impl Launcher for Fake {
             }
             self.stopped().await;
             Progress::Lost("was deleted".to_owned())
+        }
+        .boxed()
+    }
+
+    fn eviction(&self) -> BoxFuture<'static, Option<String>> {
+        let (fake, launch) = (self.clone(), self.0.lock().launches);
+        async move {
+            while fake.0.lock().launches == launch {
+                sleep(Duration::from_secs(3)).await;
+            }
+            fake.0.lock().eviction.take()
         }
         .boxed()
     }

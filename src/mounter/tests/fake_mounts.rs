@@ -96,6 +96,28 @@ impl Mounts for FakeMounts {
         Ok(Link { relay_end, utility_end, inode: 0, relay_lifeline, supervisor_lifeline })
     }
 
+    async fn bind_own_mount(&self, _: Arc<ConnectionId>) -> Result<()> {
+        self.fake.show_own_mount().await
+    }
+
+    async fn make_own_mount(&self, _: String) -> Result<Option<OwnedFd>> {
+        self.fake.show_own_mount().await.map(|()| Some(device()))
+    }
+
+    async fn free_utility(&self) -> Result<()> {
+        let free = |world: &mut World| {
+            if world.faults.remove(&Fault::DiesInOwnMount) {
+                world.end_utility(libc::SIGKILL);
+            }
+            Ok(())
+        };
+        self.fake.act(free).await
+    }
+
+    async fn probe_own_mount(&self) -> Result<()> {
+        self.probe(Arc::new(ConnectionId(0))).await
+    }
+
     async fn clear_utility_mount(&self) -> Result<()> {
         self.fake.0.lock().has_utility_mount = false;
         Ok(())

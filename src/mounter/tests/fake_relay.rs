@@ -19,12 +19,18 @@ pub struct FakeRelay {
     /// What it reports as lost when it is stopped.
     pub unstored: Option<String>,
     links: usize,
+    is_held_back: bool,
     to_core: Option<mpsc::UnboundedSender<Received>>,
 }
 
 impl FakeRelay {
     pub fn has_core(&self) -> bool {
         self.to_core.as_ref().is_some_and(|line| !line.is_closed())
+    }
+
+    fn take_over(&mut self, generation: u32) {
+        (self.serving, self.is_held_back) = (Some(generation), false);
+        self.tell_core(Message::Ready(generation));
     }
 
     pub fn tell_core(&self, message: Message) {
@@ -79,11 +85,12 @@ impl Transport for Line {
                 let is_linked = relay.links % 3 == 0 && running == Some(generation);
                 if is_linked && is_unfit {
                     relay.tell_core(Message::Unfit(generation, "it is too old".into()));
-                } else if is_linked {
-                    relay.serving = Some(generation);
-                    relay.tell_core(Message::Ready(generation));
+                } else if is_linked && !relay.is_held_back {
+                    relay.take_over(generation);
                 }
             }
+            Message::HoldBack => relay.is_held_back = true,
+            Message::GoOn => running.into_iter().for_each(|generation| relay.take_over(generation)),
             Message::Kill => {
                 relay.unstored.take().into_iter().for_each(|it| relay.tell_core(Message::Lost(it)));
                 world.relay = None;

@@ -4,6 +4,7 @@ mod fake;
 mod fake_mounts;
 mod fake_relay;
 mod hangs;
+mod hooks;
 mod random;
 mod relayed;
 mod scenarios;
@@ -29,6 +30,11 @@ const SETTINGS: Settings = Settings {
     can_resend: true,
     is_in_container: false,
 };
+const KINDS: [(Mode, Healing); 3] = [
+    (Mode::Fuse, Healing::Remount),
+    (Mode::Fuse, Healing::Transparent),
+    (Mode::Privileged, Healing::Remount),
+];
 const CALL_TIME: Duration = Duration::from_secs(20);
 
 /// A host with one volume. Its runtime stands for its process.
@@ -71,6 +77,7 @@ impl Host {
         let (fake, mode) = (self.fake.clone(), self.world().mode);
         let healing = self.world().healing;
         let (restart_after, host) = (self.world().restart_after, self.fake.clone());
+        let (readiness_probe, pre_unmount) = self.world().hooks;
         let config = VolumeConfig {
             spec: VolumeSpec {
                 mounter: "m".into(),
@@ -78,6 +85,8 @@ impl Host {
                 healing,
                 writes_stored_by: None,
                 restart_after,
+                readiness_probe,
+                pre_unmount,
                 user: 0,
                 restrictions: Default::default(),
             },
@@ -158,10 +167,15 @@ impl Host {
         assert!(events.iter().any(|(.., message)| message.contains(words)), "{events:?}");
     }
 
-    /// Asserts that every bind shows the running utility, and that nothing dead is left.
     #[track_caller]
     fn assert_whole(&self) {
         assert_eq!(self.health(), Health::Serving);
+        self.assert_mounted();
+    }
+
+    /// Asserts that every bind shows the running utility, and that nothing dead is left.
+    #[track_caller]
+    fn assert_mounted(&self) {
         let world = self.world();
         let running = world.running().unwrap();
         assert_eq!(world.relay.is_some(), world.healing == Healing::Transparent);

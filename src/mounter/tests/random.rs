@@ -7,18 +7,13 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::Host;
 use super::fake::{Fault, SECRET};
-use crate::manifest::mounter::{Healing, Mode};
+use super::hooks::HOOKS;
+use super::{Host, KINDS};
 use crate::mounter::Health;
 
-const KINDS: [(Mode, Healing); 3] = [
-    (Mode::Fuse, Healing::Remount),
-    (Mode::Fuse, Healing::Transparent),
-    (Mode::Privileged, Healing::Remount),
-];
 const TARGETS: [&str; 3] = ["a", "b", "c"];
-const FAULTS: [Fault; 17] = [
+const FAULTS: [Fault; 19] = [
     Fault::LaunchFails,
     Fault::SupervisorIsLost,
     Fault::UtilityExits,
@@ -34,6 +29,8 @@ const FAULTS: [Fault; 17] = [
     Fault::SyncFails,
     Fault::SyncHangs,
     Fault::Stall,
+    Fault::DiesInOwnMount,
+    Fault::HooksFail,
     Fault::RelayDoesNotStart,
     Fault::UtilityIsUnfit,
 ];
@@ -99,11 +96,13 @@ proptest! {
     fn any_order_of_events_is_safe_and_converges(
         (mode, healing) in select(&KINDS[..]),
         restart_after in prop::option::of(gap()),
+        has_hooks: bool,
         events in prop::collection::vec((event(), gap()), 1..40),
     ) {
         let mut host = Host::new(mode);
         host.world().healing = healing;
         host.world().restart_after = restart_after.map(|it| it + Duration::from_secs(1));
+        host.world().hooks = if has_hooks { HOOKS } else { (None, None) };
         for (event, gap) in events {
             play(&mut host, event, gap);
             let health = format!("{:?}", host.health());
@@ -116,8 +115,10 @@ proptest! {
         host.world().relay = None;
         host.world().end_utility(libc::SIGKILL);
         host.pass_seconds(60);
-        if !matches!(host.health(), Health::Gone(_)) {
-            host.assert_whole();
+        match host.health() {
+            Health::Gone(_) => {}
+            Health::Impaired(trouble) if trouble.contains("keeps ending") => host.assert_mounted(),
+            _ => host.assert_whole(),
         }
         for target in TARGETS {
             prop_assert_eq!(host.unpublish(target), Ok(()));

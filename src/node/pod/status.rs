@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tokio_util::task::TaskTracker;
 
 use super::Worker;
+use crate::driver::SERVING;
 use crate::mounter::Kill;
 use crate::node::object::has_finished;
 use crate::node::sidecar;
@@ -40,6 +41,8 @@ pub struct State {
     /// Set once its time to stop is over.
     pub kill: Option<Kill>,
     pub at_rest: bool,
+    /// What the driver says of a mounter pod's volume.
+    gate: Option<PodCondition>,
 }
 
 pub struct Tracked {
@@ -94,6 +97,7 @@ impl State {
             start_time: start_time.unwrap_or_else(store::now),
             kill: None,
             at_rest: false,
+            gate: None,
         }
     }
 
@@ -139,6 +143,12 @@ impl Worker {
         });
     }
 
+    /// Sets the condition of a mounter pod's readiness gate.
+    pub fn set_gate(&self, condition: PodCondition) {
+        self.state.send_modify(|state| state.gate = Some(condition));
+        self.publish_status();
+    }
+
     /// Records the pod's end on disk, since a pod that has finished must never run again.
     pub(super) fn publish_end(&self, failure: Option<Failure>) -> Result<()> {
         let failed = {
@@ -170,6 +180,10 @@ impl Worker {
         let is_ready = sandbox.is_some()
             && state.containers.iter().all(|each| each.role == Role::Init || each.status.ready);
 
+        let is_gated =
+            spec_of(pod).readiness_gates.iter().flatten().any(|it| it.condition_type == SERVING);
+        let is_open = state.gate.as_ref().map_or(!is_gated, |gate| gate.status == "True");
+
         let unscheduled =
             waits.iter().find(|(step, _)| *step == Step::Schedule).map(|(_, wait)| wait);
         let earlier =
@@ -191,12 +205,17 @@ impl Worker {
             sandbox.map(|sandbox| (sandbox.host_ip.to_string(), sandbox.ip.to_string())).unzip();
         PodStatus {
             phase: Some(if is_running { "Running" } else { "Pending" }.into()),
-            conditions: Some(vec![
-                condition("Initialized", initialized, None),
-                condition("Ready", is_ready, None),
-                condition("ContainersReady", is_ready, None),
-                condition("PodScheduled", self.node.get().is_some(), unscheduled),
-            ]),
+            conditions: Some(
+                [
+                    condition("Initialized", initialized, None),
+                    condition("Ready", is_ready && is_open, None),
+                    condition("ContainersReady", is_ready, None),
+                    condition("PodScheduled", self.node.get().is_some(), unscheduled),
+                ]
+                .into_iter()
+                .chain(state.gate.clone())
+                .collect(),
+            ),
             message: waits.first().map(|(_, wait)| wait.message.clone()),
             host_ips: host_ip.clone().map(|ip| vec![HostIP { ip }]),
             pod_ips: pod_ip.clone().map(|ip| vec![PodIP { ip }]),
