@@ -22,6 +22,7 @@ use super::forecast::Forecast;
 use super::local_node::{LocalNode, Nodes};
 use super::object::is_mounter_pod;
 use super::waits::Step;
+use crate::csi::wire::NodeCapability;
 use crate::driver::{
     self, Backend, Consumer, Event, KubeletPaths, MounterService, NAMESPACE, PodObserver,
 };
@@ -101,7 +102,9 @@ impl BuiltInDriver {
         });
         self.threads.lock().push(thread?);
         started.recv()??;
-        self.forecast.drivers.add_built_in(node.name(), DRIVER, endpoint);
+        // The node has no use for the driver's statistics.
+        let offered = [NodeCapability::VolumeMountGroup];
+        self.forecast.drivers.add_built_in(node.name(), DRIVER, endpoint, &offered);
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ pub fn once(volume: Value, script: &str) -> Value {
     pod
 }
 
-fn run(sandbox: &Sandbox, objects: &[Value]) -> Output {
+pub fn run(sandbox: &Sandbox, objects: &[Value]) -> Output {
     let output = mountlet(&["run", &sandbox.write("objects.yaml", manifest(objects))]);
     assert_nothing_is_left();
     output

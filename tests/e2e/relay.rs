@@ -36,11 +36,11 @@ fn in_sandbox(
     serve.finish();
 }
 
-fn events() -> String {
+pub fn events() -> String {
     mountlet(&["describe", "pod", "app"]).success().stdout
 }
 
-fn delete_mounter_pod() {
+pub fn delete_mounter_pod() {
     mountlet(&["delete", "pods", "-n", "mountlet-system", "-l", "mountlet.dev/volume"]).success();
 }
 
@@ -111,34 +111,6 @@ fn open_files_outlast_every_kind_of_death_and_mountlet_itself() {
         await_no_hidden_file(DOCS);
         done.assert_stored_in(DOCS.as_ref());
         serve.unwrap().finish();
-    });
-}
-
-#[test]
-fn gocryptfs_outlasts_20_kills() {
-    with_bindfs(|sandbox| {
-        sandbox.load_image("localhost/gocryptfs:test", &["gocryptfs"]);
-        let store = share("secret");
-        sh(&format!(
-            "cd {}; rm -r *; mkdir cipher; echo password >password
-            gocryptfs -q -init -scryptn 10 -passfile password cipher; chown -R 65534 .",
-            store.display()
-        ));
-        // Its library opens a file in the mount point, which in a mounter pod is a plain folder.
-        let script = "cd /shares/secret; touch $MOUNT_POINT/.go-fuse-epoll-hack
-            exec gocryptfs -fg -nonempty -nosyslog -passfile password cipher $MOUNT_POINT";
-        let changes = merged(scripted(script), json!({"image": "localhost/gocryptfs:test"}));
-        let mut done = None;
-        in_sandbox(sandbox, transparent("Write", changes), &[], |app| {
-            loads::prepare(&app.path("/data"));
-            let utility = || Process::wait_for("gocryptfs", |it| it.first() == Some(&"gocryptfs"));
-            done = Some(loads::run(app, &loads::ALL, 20, |_| utility().kill()));
-        });
-        sh(&format!(
-            "mkdir plain; gocryptfs -q -nosyslog -passfile {0}/password {0}/cipher plain >log 2>&1",
-            store.display()
-        ));
-        done.unwrap().assert_stored_in(Path::new("plain"));
     });
 }
 

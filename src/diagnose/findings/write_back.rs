@@ -11,8 +11,6 @@ const FLAGS: [(&str, &str, &[&str]); 4] = [
     ("blobfuse2", "--lazy-write", &[]),
     ("mount.juicefs", "writeback", &[]),
 ];
-/// With this at 0, rclone uploads a file as part of its release.
-const DELAY: &str = "--vfs-write-back";
 
 pub fn find(document: &Document, spec: &MounterSpec) -> Option<Finding> {
     let (field, flag) = write_back_flag(spec).filter(|_| spec.pre_unmount.is_none())?;
@@ -37,9 +35,8 @@ fn write_back_flag(spec: &MounterSpec) -> Option<(String, &'static str)> {
         Some((&words[place].0, words.get(place + 1).map_or("", |(_, word)| word)))
     };
     let runs = |program| words.iter().any(|(_, word)| word.rsplit('/').next() == Some(program));
-    let has_no_delay = value_of(DELAY).is_some_and(|(_, delay)| matches!(delay, "0" | "0s"));
     FLAGS.into_iter().find_map(|(program, flag, values)| {
-        let (field, value) = value_of(flag).filter(|_| runs(program) && !has_no_delay)?;
+        let (field, value) = value_of(flag).filter(|_| runs(program))?;
         let is_on = if values.is_empty() { value != "false" } else { values.contains(&value) };
         is_on.then(|| (field.clone(), flag))
     })
@@ -87,7 +84,7 @@ mod tests {
             (json!(["juicefs", "--writeback", "a"]), json!([]), Some("command[1]")),
             (json!(["mount.juicefs", "-o", "a,writeback"]), json!([]), Some("command[2]")),
             (json!(["rclone", "--vfs-cache-mode=off"]), cached.clone(), None),
-            (json!(["rclone", "--vfs-write-back=0s"]), cached, None),
+            (json!(["rclone", "--vfs-write-back=0s"]), cached, Some("env[0]")),
             (json!(["juicefs", "--writeback=false"]), json!([]), None),
             (json!(["other", "--writeback"]), json!([]), None),
         ] {

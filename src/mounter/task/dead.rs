@@ -6,13 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::log::OrLog;
+use crate::mounter::Settings;
 use crate::mounter::connections::{ConnectionId, Connections};
 use crate::mounter::mounts::{Mounts, STRAGGLER_TIME};
+
+/// How long calls wait for a new mount to be put on top of the dead one. That needs the lock of the
+/// dead root, which a waiting lookup holds.
+const COVER_TIME: Duration = Duration::from_secs(2);
 
 pub enum Notice {
     /// Calls have waited for as long as they may.
@@ -26,7 +31,7 @@ pub enum Notice {
 pub struct DeadConnections<M: Mounts> {
     mounts: Arc<M>,
     connections: watch::Receiver<Connections<M::Anchor>>,
-    heal_wait: Duration,
+    settings: Settings,
     sender: mpsc::UnboundedSender<Notice>,
     notices: mpsc::UnboundedReceiver<Notice>,
     closed: CancellationToken,
@@ -36,10 +41,10 @@ impl<M: Mounts> DeadConnections<M> {
     pub fn new(
         mounts: Arc<M>,
         connections: watch::Receiver<Connections<M::Anchor>>,
-        heal_wait: Duration,
+        settings: Settings,
     ) -> Self {
         let (sender, notices) = mpsc::unbounded_channel();
-        Self { mounts, connections, heal_wait, sender, notices, closed: CancellationToken::new() }
+        Self { mounts, connections, settings, sender, notices, closed: CancellationToken::new() }
     }
 
     pub async fn notice(&mut self) -> Notice {
@@ -52,13 +57,30 @@ impl<M: Mounts> DeadConnections<M> {
     /// Holds a connection's calls back until its healing, for at most `heal_wait`.
     pub fn drain(&self, id: ConnectionId, device: Arc<OwnedFd>) {
         let (mounts, notify) = (Arc::clone(&self.mounts), self.notifier());
-        let (mut connections, heal_wait) = (self.connections.clone(), self.heal_wait);
+        let (mut connections, settings) = (self.connections.clone(), self.settings);
         self.spawn(async move {
             let release = async {
+                let mut successors = connections.clone();
                 let healed = async { connections.wait_for(|it| !it.is_unhealed(id)).await.is_ok() };
-                if timeout(heal_wait, healed).await.is_err() {
+                let in_the_way = async {
+                    successors
+                        .wait_for(|it| it.exposed().is_some())
+                        .await
+                        .map(drop)
+                        .or_debug("await a successor");
+                    sleep(COVER_TIME).await;
+                };
+                let (is_healed, is_overdue) = tokio::select! {
+                    biased;
+                    _ = healed => (true, false),
+                    () = sleep(settings.heal_wait) => (false, true),
+                    () = in_the_way, if !settings.can_attach_beneath => (false, false),
+                };
+                if !is_healed {
                     let noted = mounts.remember_nested().await;
                     noted.or_warn("note the mounts within a dead volume");
+                }
+                if is_overdue {
                     notify(Notice::Overdue);
                 }
                 notify(Notice::Released(id));

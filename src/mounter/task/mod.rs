@@ -171,11 +171,7 @@ pub fn spawn<M: Mounts>(
         utility: Utility::NoSupervisor,
         relay: None,
         last_generation: Generation::default(),
-        dead: DeadConnections::new(
-            Arc::clone(&mounts),
-            connections.subscribe(),
-            settings.heal_wait,
-        ),
+        dead: DeadConnections::new(Arc::clone(&mounts), connections.subscribe(), settings),
         publications: Publications::new(Arc::clone(&mounts), publications),
         connections,
         mounts,

@@ -129,14 +129,20 @@ impl Drivers {
 
     /// Adds a driver in this process, which neither stages nor has a topology. Like a driver in a
     /// pod, it is given the paths that pods use.
-    pub fn add_built_in(&self, node: &str, name: &str, endpoint: PathBuf) {
+    pub fn add_built_in(
+        &self,
+        node: &str,
+        name: &str,
+        endpoint: PathBuf,
+        offered: &[wire::NodeCapability],
+    ) {
         let driver = RegisteredPlugin {
             name: name.to_owned(),
             node_id: node.to_owned(),
             topology: Map::new(),
             registration: Some(endpoint.clone()),
             client: Client::new(endpoint, self.trace.clone()).without_grace(),
-            capabilities: Default::default(),
+            capabilities: offered.iter().copied().collect(),
         };
         self.registered.lock().insert((node.to_owned(), name.to_owned()), Arc::new(driver));
         self.changed.send_replace(());
