@@ -38,6 +38,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         held: BTreeMap::new(),
         unserved_since: Instant::now(),
         farewell: None,
+        is_finished: false,
         is_leaving: false,
     };
     supervisor.greet();
@@ -47,6 +48,10 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         }
         supervisor.hear_signals();
         supervisor.tend_utility();
+    }
+    if !supervisor.is_finished {
+        // Of a pod that has succeeded, the kubelet does not say that it was evicted.
+        std::process::exit(128 + i32::from(sys::SIGTERM));
     }
     Ok(())
 }
@@ -111,6 +116,8 @@ struct Supervisor<'a> {
     unserved_since: Instant,
     /// How the utility ended after the unmount, for a driver that was away.
     farewell: Option<Message>,
+    /// The volume is being unmounted, so the pod has done its job.
+    is_finished: bool,
     is_leaving: bool,
 }
 
@@ -157,8 +164,12 @@ impl Supervisor<'_> {
             (Some(Message::Served), Some(utility)) => {
                 utility.is_starting = false;
                 let generation = utility.generation;
+                let device = utility.watch_servers();
+                if utility.has_forked() {
+                    self.send(&Message::Forked, None);
+                }
                 // A privileged utility has opened the device by itself.
-                if let Some(device) = utility.watch_servers()
+                if let Some(device) = device
                     && !self.held.contains_key(&generation)
                 {
                     self.send(&Message::Hold(generation), Some(&device));
@@ -167,9 +178,9 @@ impl Supervisor<'_> {
             }
             (Some(Message::Check), Some(utility)) => utility.check(),
             (Some(Message::Kill), Some(utility)) => utility.kill(),
-            (Some(Message::Finish), Some(utility)) => {
-                utility.is_finishing = true;
-                utility.unwatch_servers();
+            (Some(Message::Finish), utility) => {
+                self.is_finished = true;
+                utility.iter_mut().for_each(Utility::finish);
             }
             (Some(Message::Run(Hook::PreUnmount)), _) => self.ask_for_pre_unmount(),
             (Some(Message::Run(hook)), _) => self.run(hook),

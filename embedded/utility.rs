@@ -108,6 +108,17 @@ impl Utility {
         device.filter(|_| socket.is_none())
     }
 
+    /// Tells whether the main process still runs, and leaves the serving to others.
+    pub fn has_forked(&self) -> bool {
+        self.status.is_none() && self.servers.iter().all(|&(pid, _)| pid != self.main)
+    }
+
+    /// Lets the utility take its time, as its volume is being unmounted.
+    pub fn finish(&mut self) {
+        self.is_finishing = true;
+        self.unwatch_servers();
+    }
+
     /// Lets the servers end without the rest, which may be storing their data.
     pub fn unwatch_servers(&mut self) {
         self.servers.clear();

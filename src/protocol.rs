@@ -56,6 +56,8 @@ pub enum Message {
     Finished(i32, String),
     /// The utility has been killed, and some of its processes do not end.
     Stuck,
+    /// After `Served`: the process that was started still runs, and another one serves.
+    Forked,
     /// A hook has succeeded, or how it has failed.
     Ran(Hook, Result<(), String>),
 
@@ -113,6 +115,7 @@ impl Message {
             Self::Output(output) => format!("output {output}"),
             Self::Ended(status, output) => format!("ended {status} {output}"),
             Self::Finished(status, output) => format!("finished {status} {output}"),
+            Self::Forked => "forked".to_owned(),
             Self::Stuck => "stuck".to_owned(),
             Self::Ran(hook, Ok(())) => format!("ran {}", hook.name()),
             Self::Ran(hook, Err(how)) => format!("ran {} {how}", hook.name()),
@@ -151,6 +154,7 @@ impl Message {
             "output" => Self::Output(text.to_owned()),
             "ended" => numbered(text, Self::Ended)?,
             "finished" => numbered(text, Self::Finished)?,
+            "forked" => Self::Forked,
             "stuck" => Self::Stuck,
             "ran" => match text.split_once(' ') {
                 Some((hook, how)) => Self::Ran(Hook::named(hook)?, Err(how.to_owned())),

@@ -61,9 +61,9 @@ spec:
     expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
   validations:
   - expression: variables.node != "" && variables.pod.spec.?nodeName.orValue("") == variables.node
-    message: a mountlet driver may create and delete pods only on its own node
+    message: a mountlet driver may create, change and delete pods only on its own node
   - expression: variables.pod.metadata.?labels[?"mountlet.dev/volume"].hasValue()
-    message: a mountlet driver may create and delete only mounter pods
+    message: a mountlet driver may create, change and delete only mounter pods
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -265,6 +265,15 @@ impl Nodes {
         }
     }
 
+    /// Lets the utility forget a lookup that made no node. If a node has that number, it waits for
+    /// that one's end, as some utilities take any FORGET for the last, and close the file.
+    pub fn forget_surplus(&mut self, remote: u64) {
+        match self.with_remote(remote).and_then(|id| self.by_id.get_mut(&id)) {
+            Some(node) => node.remote_lookups += 1,
+            None => self.forgotten.push((remote, 1)),
+        }
+    }
+
     /// Drops all that belonged to a utility that has ended.
     pub fn disconnect(&mut self) {
         for (_, node) in self.by_id.iter_mut().filter(|(id, _)| **id != ROOT) {
@@ -319,6 +328,17 @@ mod tests {
             nodes.disconnect();
             assert_eq!(nodes.shown_ino(ino) == first, is_kept, "{ino}");
         }
+    }
+
+    #[test]
+    fn a_utility_hears_one_forget_for_a_node_however_often_it_was_looked_up() {
+        let (mut nodes, mut found) = (Nodes::default(), [0; entry::SIZE]);
+        let file = add(&mut nodes, 7);
+        entry::NODE.set(&mut found, 40);
+        nodes.connect(file, &found);
+        [40, 41].into_iter().for_each(|remote| nodes.forget_surplus(remote));
+        nodes.let_go(file);
+        assert_eq!(nodes.forgotten, [(41, 1), (40, 2)]);
     }
 
     #[test]

@@ -210,7 +210,7 @@ mod tests {
                 Mount(text.clone()), Mounted, Refused(text.clone()), Relayed, Lifeline(number.into()),
                 Link(number), Ready(number), Unfit(number, text.clone()), Overdue, Drained,
                 Failed(number, text.clone()), Lost(text.clone()), Finished(status, text.clone()),
-                Stuck, Check, OwnMount, HoldBack, GoOn, Run(Hook::ReadinessProbe),
+                Stuck, Forked, Check, OwnMount, HoldBack, GoOn, Run(Hook::ReadinessProbe),
                 Ran(Hook::PreUnmount, Ok(())), Ran(Hook::ReadinessProbe, Err(text.clone())),
             ] {
                 prop_assert_eq!(Message::decode(&message.encode()), Some(message));
@@ -248,6 +248,7 @@ mod tests {
             (Overdue, "overdue"),
             (Drained, "drained"),
             (Stuck, "stuck"),
+            (Forked, "forked"),
             (Check, "check"),
             (OwnMount, "own-mount"),
             (HoldBack, "hold-back"),

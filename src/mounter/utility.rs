@@ -49,6 +49,7 @@ pub enum News {
     Device(ConnectionId, OwnedFd),
     /// It is dead, and some of its processes do not end.
     Stuck,
+    Forked,
     Ran(Hook, Result<(), String>),
     Ended(End),
 }
@@ -111,6 +112,7 @@ impl Utility {
                     *self = Self::Idle { supervisor };
                     News::Ended(End::of(status, output))
                 }
+                Some((Message::Forked, _)) => News::Forked,
                 Some((Message::Stuck, _)) => News::Stuck,
                 // A mount that the kernel serves has hooks, and no utility.
                 Some((Message::Ran(hook, verdict), _)) => return News::Ran(hook, verdict),

@@ -182,3 +182,18 @@ fn an_account_that_withholds_its_token_nests_none() {
     });
     assert_eq!(codes(&format!("{account}\n---\n{pod}")), "");
 }
+
+#[test]
+fn a_write_back_flag_needs_a_drain() {
+    let command = json!({"command": ["rclone", "mount", "--vfs-cache-mode", "writes"]});
+    let mut mounter = crate::mounter_fixtures::mounter("m", command);
+    let found = findings_with(&mounter.to_string(), &[]);
+    assert_eq!(
+        (&found[0]["code"], &found[0]["field"]),
+        (&json!("write-back-without-drain"), &json!("spec.command[2]"))
+    );
+    let mut drained = mounter.clone();
+    drained["spec"]["preUnmount"] = json!({"exec": {"command": ["wait-for-uploads"]}});
+    mounter["metadata"]["annotations"] = json!({"mountlet.dev/ignore": "write-back-without-drain"});
+    assert_eq!([drained, mounter].map(|it| codes(&it.to_string())), ["", ""]);
+}

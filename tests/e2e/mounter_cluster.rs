@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::loads::{self, APP_IMAGE, app_pod};
 use crate::mounter_fixtures::*;
+use crate::mounter_hooks::{cached, hook};
 use crate::sandbox::{MOUNTLET, Output, Sandbox, eventually, mountlet, project, rerun_under, sh};
 
 const IMAGE: &str = "localhost/mountlet:test";
@@ -52,6 +53,8 @@ fn mounters_work_on_kubernetes() {
         cluster.open_files_outlive_the_driver_and_the_kubelet();
         cluster.volumes_heal();
         cluster.open_files_outlive_the_utility_and_its_pod();
+        cluster.a_utility_sees_its_mount_and_is_probed_and_drained();
+        cluster.a_crash_loop_shows_on_the_mounter_pod();
         cluster.a_hung_server_is_reported_and_its_pods_can_be_deleted();
         cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();
         cluster.a_pod_deleted_while_the_driver_is_down_leaves_nothing();
@@ -192,6 +195,13 @@ impl Cluster<'_> {
         as_driver(&format!("delete --dry-run=server pod {driver}"))
             .exits(1)
             .says("only mounter pods");
+        let status = format!("/api/v1/namespaces/mountlet-system/pods/{driver}/status?dryRun=All");
+        let patch = format!(
+            "curl -sk -X PATCH -d '{{}}' -H 'Content-Type: application/merge-patch+json' \
+            -H 'Authorization: Bearer {}' \"$(kubectl config view -o jsonpath={{..server}}){status}\"",
+            token.trim()
+        );
+        assert!(sh(&patch).contains("only mounter pods"), "{}", sh(&patch));
         as_driver("get secrets").exits(1).says("forbidden");
         as_driver("get pods --all-namespaces").exits(1).says("forbidden");
     }
@@ -295,6 +305,45 @@ impl Cluster<'_> {
         self.delete("pod/app");
         relay.wait_for_end();
         done.assert_stored_in(&folder);
+    }
+
+    fn a_utility_sees_its_mount_and_is_probed_and_drained(&self) {
+        for healing in each_healing() {
+            let folder = share("hooks");
+            let mut changes = merged(cached("cp /tmp/c/* $1", json!({})), healing);
+            changes["readinessProbe"] = hook("echo $FS_GROUP >$MOUNT_POINT/group", json!({}));
+            let mut app = pod("hooks", volume("hooks", "hooks"), IDLE);
+            app["spec"]["securityContext"]["fsGroup"] = 2000.into();
+            self.apply(&[mounter("hooks", changes), app]);
+            let app = Process::app("hooks");
+            assert_eq!(app.read("/data/group"), "2000\n");
+            fs::write(app.path("/data/first"), "first").unwrap();
+            sh(&format!("{SYSTEM} delete pods --selector mountlet.dev/volume"));
+            fs::copy(app.path("/data/first"), app.path("/data/last")).unwrap();
+            self.delete("pod/hooks");
+            assert_eq!(sh(&format!("cd {}; cat last; rm first last", folder.display())), "first");
+            assert!(!events_of("hooks").contains("FlushCutShort"), "{}", events_of("hooks"));
+        }
+    }
+
+    fn a_crash_loop_shows_on_the_mounter_pod(&self) {
+        let folder = share("loop");
+        let script =
+            "bindfs $1 $MOUNT_POINT; until test -e $1/fail; do sleep 0.2; done; sleep 1; exit 1";
+        self.apply(&[mounter("loop", scripted(script)), pod("loop", volume("loop", "loop"), IDLE)]);
+        Process::app("loop");
+        let await_readiness = |value| {
+            let wait = format!("--for=condition=Ready={value} --timeout=90s");
+            sh(&format!("{SYSTEM} wait pod --selector mountlet.dev/volume {wait}"))
+        };
+        await_readiness(true);
+        fs::write(folder.join("fail"), "").unwrap();
+        await_readiness(false);
+        eventually("the loop is named", || events_of("loop").contains("MounterCrashLoop"));
+        assert!(condition_of("loop").abnormal);
+        fs::remove_file(folder.join("fail")).unwrap();
+        await_readiness(true);
+        self.delete("pod/loop");
     }
 
     fn a_hung_server_is_reported_and_its_pods_can_be_deleted(&self) {

@@ -14,7 +14,7 @@ use crate::serve::ctl;
 
 const DOCS: &str = "/run/cases/shares/docs";
 
-fn hook(script: &str, times: Value) -> Value {
+pub fn hook(script: &str, times: Value) -> Value {
     merged(json!({"exec": {"command": ["sh", "-c", script, "sh", "/shares/$(share)"]}}), times)
 }
 
@@ -174,7 +174,7 @@ fn a_utility_that_keeps_ending_is_not_ready_and_its_cause_is_quoted() {
 }
 
 /// The changes to a Mounter that get its pod evicted once the share has the file `grow`.
-pub fn outgrowing() -> Value {
+fn outgrowing() -> Value {
     let script =
         "(until rm $1/grow; do sleep 0.1; done 2>/dev/null; head -c 2m /dev/zero >/cache/big) &
         exec bindfs -f $1 $MOUNT_POINT";

@@ -74,6 +74,10 @@ impl Program<'_> {
         loads::prepare(format!("{SHARES}/docs").as_ref());
         sh(&format!("cd {SHARES}/docs; {}; chown -R 65534 .", self.prepare));
 
+        for healing in [json!({}), transparent(self.stored_by, json!({}))] {
+            run(sandbox, &[self.mounter(healing), once(volume("m", "docs"), "ls /data")]).success();
+        }
+
         let serve = Serve::start(&[]);
         apply(&[self.mounter(json!({})), app_pod(volume("m", "docs"))]);
         await_ready();

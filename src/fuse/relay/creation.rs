@@ -55,7 +55,7 @@ impl Job {
         }
         let Some(found) = self.find(parent, name).await? else { return Ok(None) };
         if attr::MODE.get(&found.body()[entry::ATTR]) & kind::MASK != kind {
-            self.state().link.forget(found.get(entry::NODE), 1);
+            self.state().nodes.forget_surplus(found.get(entry::NODE));
             return Err(errno::IO.into());
         }
         Ok(Some(found))
@@ -102,7 +102,7 @@ impl Job {
         match opened {
             Ok(opened) => found.extend(opened.body()),
             Err(_) => {
-                self.state().link.forget(remote, 1);
+                self.state().nodes.forget_surplus(remote);
                 if flags & flag::EXCLUSIVE != 0 {
                     return Err(errno::IO.into());
                 }

@@ -86,7 +86,7 @@ impl State {
                 if remote != 0 {
                     admitted = is_shown.then(|| self.admit(&name, record.entry).ok()).flatten();
                     if admitted.is_none() {
-                        self.link.forget(remote, 1);
+                        self.nodes.forget_surplus(remote);
                     }
                 }
                 self.nodes.named(&name)

@@ -100,7 +100,7 @@ impl Job {
         let parent = self.connect(name.parent).await?;
         let found = self.find(parent, name).await?;
         if let Some(found) = &found {
-            self.state().link.forget(found.get(entry::NODE), 1);
+            self.state().nodes.forget_surplus(found.get(entry::NODE));
         }
         Ok(found)
     }
@@ -142,7 +142,7 @@ impl Job {
                     if state.nodes.named(&name) != Some(node)
                         || !state.recognise(&name, node, found.body())
                     {
-                        state.link.forget(found.get(entry::NODE), 1);
+                        state.nodes.forget_surplus(found.get(entry::NODE));
                     }
                 }
             } else if way.len() < DEEPEST {

@@ -48,6 +48,10 @@ use teardown::Flush;
 
 /// The pauses between attempts at a utility that fails, or at a step of the teardown.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
+/// How long a mount stays for a process that has forked the server. That may be looking for it, as
+/// `rclone mount --daemon` does, and would fail if it were gone.
+const LOOK_TIME: Duration = Duration::from_millis(500);
+
 /// The states between the opening of a volume (Preparing or Adopting) and its teardown (Stopping).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -130,6 +134,8 @@ struct VolumeTask<M: Mounts> {
     flush: Flush,
     /// When the last generation was started.
     started: Instant,
+    /// No unmount comes before this.
+    kept_until: Instant,
     /// Why that generation has been killed, if it was for its silence.
     cause_of_kill: Option<String>,
     backoff: Backoff,
@@ -180,6 +186,7 @@ pub fn spawn<M: Mounts>(
         gap: None,
         flush: Flush::NotBegun,
         started: Instant::now(),
+        kept_until: Instant::now(),
         cause_of_kill: None,
         backoff: BACKOFF,
         quick_ends: 0,
@@ -292,6 +299,7 @@ impl<M: Mounts> VolumeTask<M> {
                 self.reporter.waits_for(format_args!("the utility has not mounted yet: {output}"));
             }
             News::Device(id, device) => self.connections.send_modify(|it| it.hold(id, device)),
+            News::Forked => self.kept_until = Instant::now() + LOOK_TIME,
             News::Stuck => self.free_utility().await,
             News::Ran(hook, verdict) => self.take_verdict(hook, verdict),
             News::Ended(end) if self.is_mount_left_by(&end).await => {}

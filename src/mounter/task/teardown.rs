@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow};
 use futures_util::FutureExt;
 use futures_util::future::maybe_done;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::alarms::Holdup;
 use super::publications::Demand;
@@ -71,6 +71,7 @@ impl<M: Mounts> VolumeTask<M> {
         let mut sync = pin!(maybe_done(self.sync(may_hold_data)));
         let mut end = None;
         if may_hold_data {
+            sleep_until(self.kept_until).await;
             tokio::select! {
                 biased;
                 early = self.utility.end() => end = early,
