@@ -236,6 +236,12 @@ pub async fn find(backend: &dyn Backend, id: &str) -> Option<Arc<Pod>> {
     own.min_by_key(|pod| pod.metadata.deletion_timestamp.is_some())
 }
 
+/// Returns the limit of a mounter pod's `preUnmount`, if it has one.
+pub fn pre_unmount_seconds(pod: &Pod) -> Option<u32> {
+    let grace = u32::try_from(pod.spec.as_ref()?.termination_grace_period_seconds?).ok()?;
+    Some(grace.checked_sub(GRACE_SECONDS)? / 2).filter(|&seconds| seconds > 0)
+}
+
 /// Returns the Mounter and the consumer that a mounter pod names. It does not know the uid.
 pub fn purpose(pod: &Pod) -> (&str, Consumer) {
     let note = |key| pod.metadata.annotations.as_ref().and_then(|all| all.get(key));

@@ -158,7 +158,8 @@ impl Volumes {
         let (mounter, named) = (mounter.to_owned(), named.to_owned());
         let request = PublishRequest { target: named, consumer, mounter, ..Default::default() };
         // In this mode the core takes any running utility for one that may have to flush.
-        let record = Record { request, mode: Mode::Privileged, pod, ..Default::default() };
+        let (mode, pre_unmount_seconds) = (Mode::Privileged, pod::pre_unmount_seconds(&pod));
+        let record = Record { request, mode, pre_unmount_seconds, pod, ..Default::default() };
         self.open(record, target, Origin::Existing)
     }
 

@@ -409,7 +409,10 @@ impl Cluster<'_> {
 
     fn a_bad_record_harms_only_its_own_volume(&self) {
         let folder = share("bad");
-        self.apply(&[mounter("lazy", write_back()), pod("bad", volume("lazy", "bad"), IDLE)]);
+        self.apply(&[
+            mounter("cached", cached("cp /tmp/c/words $1", json!({}))),
+            pod("bad", volume("cached", "bad"), IDLE),
+        ]);
         let bad = Process::app("bad");
         let record = sh("ls /var/lib/kubelet/plugins/csi.mountlet.dev/volumes/*/volume.json");
         self.apply(&[pod("good", volume("plain", "docs"), IDLE)]);
