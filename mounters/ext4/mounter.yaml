@@ -17,14 +17,17 @@ spec:
     exec 9<"$image"
     if [ "$access" = rw ]; then lock=-x; else lock=-s; fi
     flock -n $lock 9 || { echo "$image is in use by another volume"; exit 1; }
-    # fuse2fs writes no journal, so a crash needs a check. Code 1 means repaired.
-    [ "$access" = ro ] || e2fsck -p "$image" || [ $? = 1 ]
-    exec fuse2fs "$image" "$MOUNT_POINT" -f -o "$access,default_permissions"
+    # fuse2fs writes no journal, so a crash needs a check. Code 1 means repaired. e2fsck would
+    # take a name with `=` for a label.
+    [ "$access" = ro ] || e2fsck -p /proc/self/fd/9 || [ $? = 1 ]
+    # The kernel checks permissions. `fakeroot` ends fuse2fs's own checks, which know only one group.
+    exec fuse2fs "$image" "$MOUNT_POINT" -f -o "$access,default_permissions,fakeroot"
   - ext4
   - /images/$(image)
   - $(access)
   parameters:
-  - {name: image, pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]*"}
+  - name: image
+    pattern: '\.?[\w(\[@#+!][\w .=+@&()\[\]''’~#%!–-]*'
   - {name: access, pattern: ro|rw, default: rw}
   volumeMounts:
   - {name: images, mountPath: /images}

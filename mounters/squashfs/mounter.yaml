@@ -9,7 +9,8 @@ spec:
   healing: Transparent
   command: [squashfuse, -f, -o, "ro,default_permissions", "/images/$(image)", "$(MOUNT_POINT)"]
   parameters:
-  - {name: image, pattern: "[A-Za-z0-9_][A-Za-z0-9_.-]*"}
+  - name: image
+    pattern: '\.?[\w(\[@#+!][\w .=+@&()\[\]''’~#%!–-]*'
   volumeMounts:
   - {name: images, mountPath: /images, readOnly: true}
   volumes:
