@@ -175,6 +175,10 @@ impl State {
         let node = node.inspect(|&node| self.nodes.hold(node)).unwrap_or_else(|| {
             let node = self.nodes.add(&found[entry::ATTR]);
             self.nodes.connect(node, found);
+            if let Some(new) = self.nodes.get_mut(node) {
+                // A utility may have the kernel forget a file at once, as rclone does at a rename.
+                new.is_own_work = self.recent.has(name);
+            }
             node
         });
         if self.nodes.named(name) != Some(node) {

@@ -24,6 +24,10 @@ pub struct Recent {
 }
 
 impl Recent {
+    pub fn has(&self, name: &Name) -> bool {
+        self.names.iter().any(|(other, exists)| *exists && other == name)
+    }
+
     pub fn has_names_in(&self, directory: NodeId) -> bool {
         self.names.iter().any(|(name, exists)| *exists && name.parent == directory)
     }

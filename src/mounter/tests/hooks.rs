@@ -60,7 +60,8 @@ fn a_healing_waits_for_the_probe_also_across_a_restart() {
 
 #[test]
 fn a_drain_that_fails_or_is_missed_is_reported_once() {
-    let endings: [(fn(&Host), usize); 5] = [
+    type Ending = fn(&Host);
+    let endings: [(Ending, usize); 5] = [
         (|_| {}, 0),
         (|host| host.world().faults.extend([Fault::HooksFail]), 1),
         (|host| host.world().kill_supervisor(), 1),

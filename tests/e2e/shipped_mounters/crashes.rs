@@ -58,11 +58,8 @@ fn rclone() {
         let shipped = Shipped::start(sandbox, "rclone");
         upload_loads();
         let mut done = None;
-        // Churn reads files that await their upload, and a kill may then give ESTALE.
-        let loads: Vec<Load> =
-            loads::STREAMERS.iter().copied().filter(|&it| it != Load::Churn).collect();
         shipped.with_app(json!({}), |app| {
-            done = Some(crash_under(&shipped, app, &loads));
+            done = Some(crash_under(&shipped, app, loads::STREAMERS));
         });
         done.unwrap().assert_stored_in(&shipped.stored());
     });
