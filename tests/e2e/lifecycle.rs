@@ -135,8 +135,12 @@ fn a_second_ctrl_c_ends_the_grace_period() {
 #[test]
 fn a_failed_liveness_probe_or_post_start_hook_kills_the_container() {
     with_busybox(|_| {
-        let script = "[ ! -e /v/ran ] || { echo again; exit 0; }; touch /v/ran; trap 'exit 0' TERM; while :; do sleep 0.02; done";
-        let fails = json!({"exec": {"command": ["sh", "-c", "until [ -e /v/ran ]; do sleep 0.02; done; sleep 0.3; false"]}});
+        // The second run outlasts its check, which would fail in a container that has ended.
+        let script = "[ ! -e /v/ran ] || { echo again; until [ -e /v/passed ]; do sleep 0.02; done; sleep 1; exit 0; }
+            touch /v/ran; trap 'exit 0' TERM; while :; do sleep 0.02; done";
+        let check = "[ ! -e /v/failed ] || exec touch /v/passed
+            until [ -e /v/ran ]; do sleep 0.02; done; sleep 0.3; touch /v/failed; false";
+        let fails = json!({"exec": {"command": ["sh", "-c", check]}});
         let probe = crate::pods::merged(
             fails.clone(),
             json!({"failureThreshold": 1, "timeoutSeconds": 30}),

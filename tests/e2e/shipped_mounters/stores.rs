@@ -71,7 +71,10 @@ pub fn start_s3() {
 }
 
 pub fn upload_loads() {
-    in_s3(&["copy", "--transfers=16", "/srv/share", ":s3:example-bucket"]).success();
+    // A server that has just started refuses some of many uploads at once.
+    eventually("the store has the loads' files", || {
+        in_s3(&["copy", "--transfers=16", "/srv/share", ":s3:example-bucket"]).code == 0
+    });
 }
 
 /// Runs rclone on the S3 server itself, past any mount.
