@@ -28,7 +28,6 @@ use crate::linux::fuse_control::Control;
 use crate::linux::process::Process;
 use crate::linux::{self, detached, fuse, mount, remove};
 use crate::log::OrLog;
-use crate::manifest;
 use crate::manifest::mounter::Mode;
 
 /// The time between two counts of the calls that a flush waits for.
@@ -71,10 +70,6 @@ impl KernelMounts {
     ) -> Result<T> {
         let folder = self.folder.clone();
         blocking(move || work(&folder)).await
-    }
-
-    fn is_relayed(&self) -> bool {
-        self.spec.healing == manifest::mounter::Healing::Transparent
     }
 
     async fn ping(&self, mount: OwnedFd) -> Result<()> {
@@ -211,7 +206,7 @@ impl Mounts for KernelMounts {
     }
 
     async fn free_utility(&self) -> Result<()> {
-        let (point, is_relayed) = (self.folder.utility_mount_point(), self.is_relayed());
+        let (point, is_relayed) = (self.folder.utility_mount_point(), self.spec.is_relayed());
         let (is_privileged, can_resend) =
             (self.spec.mode == Mode::Privileged, self.settings.can_resend);
         let held = self.own.connections.borrow().held();
@@ -259,7 +254,7 @@ impl Mounts for KernelMounts {
 
     async fn probe(&self, anchor: Arc<Anchor>) -> Result<()> {
         self.ping(anchor.as_fd().try_clone_to_owned()?).await?;
-        if self.is_relayed() {
+        if self.spec.is_relayed() {
             fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
         }
         Ok(())
@@ -372,7 +367,7 @@ impl Mounts for KernelMounts {
     }
 
     async fn unmount(&self) -> Result<()> {
-        let has_bind = self.spec.mode == Mode::Fuse && !self.is_relayed();
+        let has_bind = self.spec.mode == Mode::Fuse && !self.spec.is_relayed();
         self.in_folder(move |folder| {
             if has_bind {
                 // In use, it would keep the connection, whose end tells the utility to finish.

@@ -9,13 +9,12 @@ use rustix::mount::MountFlags;
 use super::VolumeSpec;
 use crate::fuse::MAX_READ;
 use crate::linux::fuse;
-use crate::manifest::mounter::Healing;
 
 const LONGEST_SUBTYPE: usize = 64;
 
 /// Mounts a new connection, and returns its descriptor. `options` are the utility's wish.
 pub fn mount(spec: &VolumeSpec, options: &str, point: &Path) -> Result<OwnedFd> {
-    let max_read = (spec.healing == Healing::Transparent).then_some(MAX_READ as u32);
+    let max_read = spec.is_relayed().then_some(MAX_READ as u32);
     let Allowed { mut flags, subtype, kept } = Allowed::of(options, max_read);
     if spec.restrictions.read_only {
         flags |= MountFlags::RDONLY;

@@ -53,6 +53,12 @@ pub struct VolumeSpec {
     pub restrictions: Restrictions,
 }
 
+impl VolumeSpec {
+    pub fn is_relayed(&self) -> bool {
+        self.healing == Healing::Transparent
+    }
+}
+
 pub enum Origin {
     /// Nothing of the volume exists yet.
     New { secrets: BTreeMap<String, String> },

@@ -66,7 +66,8 @@ impl<M: Mounts> VolumeTask<M> {
             self.state = if must_probe { State::Probing } else { State::Attaching };
         } else {
             self.utility.tell(&Message::Kill);
-            let part = if self.is_relayed() && self.relay.is_none() { "relay" } else { "utility" };
+            let part =
+                if self.spec.is_relayed() && self.relay.is_none() { "relay" } else { "utility" };
             self.interrupt(&anyhow!("the {part} ended while the driver was not running")).await;
         }
         Ok(control)
@@ -115,7 +116,7 @@ impl<M: Mounts> VolumeTask<M> {
     /// Tells whether the newest connection of an earlier process still works.
     fn is_live_connection_served(&self) -> bool {
         let connections = self.connections.borrow();
-        if self.is_relayed() {
+        if self.spec.is_relayed() {
             let serving = self.relay.as_ref().and_then(Relay::serving);
             return connections.live().is_some()
                 && serving.is_some()

@@ -122,7 +122,7 @@ impl<M: Mounts> VolumeTask<M> {
         holders.as_ref().or_warn("look for the holders of dead files");
         if let Ok(holders @ [_, ..]) = holders.as_deref() {
             text += &format!("; restart what still holds dead files: {}", holders.join(", "));
-            if self.spec.mode == Mode::Fuse && !self.is_relayed() {
+            if self.spec.mode == Mode::Fuse && !self.spec.is_relayed() {
                 text += "; with healing: Transparent in the Mounter, open files would go on";
             }
         }

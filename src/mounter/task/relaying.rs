@@ -7,7 +7,6 @@ use anyhow::{Context, Result, anyhow};
 
 use super::dead::Notice;
 use super::{Interruption, Service, VolumeTask};
-use crate::manifest::mounter::Healing;
 use crate::mounter::EventKind;
 use crate::mounter::connections::ConnectionId;
 use crate::mounter::control::{MountRequest, Peer};
@@ -24,10 +23,6 @@ pub async fn news(relay: &mut Option<Relay>) -> RelayNews {
 }
 
 impl<M: Mounts> VolumeTask<M> {
-    pub(super) fn is_relayed(&self) -> bool {
-        self.spec.healing == Healing::Transparent
-    }
-
     /// Answers a utility's request for a mount with a socket to the relay. The first one, and the
     /// first after a relay has gone, gets a new connection with a new relay.
     pub(super) async fn relay_to(&mut self, request: &MountRequest) -> Result<()> {

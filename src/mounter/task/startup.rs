@@ -74,7 +74,7 @@ impl<M: Mounts> VolumeTask<M> {
                 self.mounts.clear_utility_mount().await?;
                 while control.mount_requests.try_recv().is_ok() {}
                 let generation = self.last_generation.next();
-                if self.is_relayed() {
+                if self.spec.is_relayed() {
                     supervisor.send(&Message::Relayed);
                 }
                 if self.service == Service::Pending {
@@ -141,7 +141,7 @@ impl<M: Mounts> VolumeTask<M> {
             self.add_connection(mounts.anchor_utility_mount(id).await?);
             return Ok(State::Probing);
         };
-        if self.is_relayed() {
+        if self.spec.is_relayed() {
             self.relay_to(&request).await.inspect_err(|error| request.refuse(error))?;
             return Ok(State::Probing);
         }
