@@ -4,6 +4,7 @@
 
 mod blocking;
 mod check;
+mod cluster_fixtures;
 mod completions;
 mod conformance;
 mod crash;

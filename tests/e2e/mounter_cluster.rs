@@ -1,21 +1,18 @@
 //! The driver as a DaemonSet on a real Kubernetes. A cluster is slow to start, so one serves all.
 
 use std::fs;
-use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::process::Command;
 
-use mountlet::internal::csi::{Client, wire};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::cluster_fixtures::{Cluster, SYSTEM, condition_of, events_of, restarts};
 use crate::loads::{self, APP_IMAGE, app_pod};
 use crate::mounter_fixtures::*;
 use crate::mounter_hooks::{cached, hook};
-use crate::sandbox::{MOUNTLET, Output, Sandbox, eventually, mountlet, project, rerun_under, sh};
+use crate::sandbox::{MOUNTLET, Output, eventually, mountlet, project, rerun_under, sh};
 
 const IMAGE: &str = "localhost/mountlet:test";
-pub const SYSTEM: &str = "kubectl --namespace mountlet-system";
 
 #[test]
 fn the_kustomize_base_is_what_the_command_prints() {
@@ -62,8 +59,6 @@ fn mounters_work_on_kubernetes() {
         cluster.a_drain_finishes_with_the_last_writes_stored();
     });
 }
-
-pub struct Cluster<'a>(pub &'a Sandbox);
 
 impl Cluster<'_> {
     fn a_wrong_kubelet_folder_is_named(&self) {
@@ -451,102 +446,4 @@ impl Cluster<'_> {
         assert_eq!(fs::read_to_string(folder.join("words")).unwrap(), "last\n");
         self.assert_clean();
     }
-
-    /// Gives the node an image of busybox and `program`.
-    pub fn import(&self, name: &str, program: &str) {
-        sh(&format!(
-            "{} {name} image.tar {program}",
-            project("tests/reference/make-image").display()
-        ));
-        sh("ctr --namespace k8s.io images import image.tar");
-    }
-
-    pub fn apply(&self, objects: &[Value]) {
-        sh(&format!("kubectl apply -f {}", self.0.write("objects.yaml", manifest(objects))));
-    }
-
-    pub fn delete(&self, what: &str) {
-        sh(&format!("kubectl delete {what} --timeout=90s"));
-        self.assert_clean();
-    }
-
-    fn assert_clean(&self) {
-        let folders = Path::new("/var/lib/kubelet/plugins/csi.mountlet.dev/volumes");
-        eventually("no mounter pod, mount or folder is left", || {
-            own_mounts().is_empty()
-                && folders.read_dir().unwrap().next().is_none()
-                && sh(&format!("{SYSTEM} get pods --selector mountlet.dev/volume -o name"))
-                    .is_empty()
-        });
-    }
-
-    pub fn await_driver(&self) {
-        sh(&format!("{SYSTEM} rollout status daemonset/mountlet-driver --timeout=90s"));
-        eventually("the driver has registered", || {
-            let log = Output::of(
-                Command::new("sh").args(["-c", &format!("{SYSTEM} logs ds/mountlet-driver")]),
-            );
-            log.stdout.contains("registered with the kubelet")
-        });
-    }
-
-    fn select_nodes(&self, system: &str) {
-        let patch =
-            json!({"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/os": system}}}}});
-        sh(&format!("{SYSTEM} patch daemonset/mountlet-driver -p '{patch}'"));
-    }
-
-    fn stop_driver(&self) {
-        let driver = Process::wait_for("the driver", |words| words == ["mountlet", "driver"]);
-        self.select_nodes("none");
-        driver.wait_for_end();
-    }
-
-    fn start_driver(&self) {
-        self.select_nodes("linux");
-        self.await_driver();
-    }
-
-    fn restart_kubelet(&self) {
-        let registrations = || {
-            sh(&format!("{SYSTEM} logs ds/mountlet-driver || true"))
-                .matches("registered with")
-                .count()
-        };
-        let kubelet = Process::wait_for("the kubelet", |words| words.first() == Some(&"kubelet"));
-        let (line, before) = (kubelet.proc("cmdline"), registrations());
-        kubelet.signal(Signal::TERM);
-        kubelet.wait_for_end();
-        let mut command = Command::new("kubelet");
-        command
-            .args(line.split_terminator('\0').skip(1))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        #[expect(clippy::zombie_processes, reason = "it ends with the test's PID namespace")]
-        let _kubelet = command.spawn().unwrap();
-        eventually("the driver has registered again", || registrations() > before);
-    }
-}
-
-pub fn events_of(pod: &str) -> String {
-    sh(&format!("kubectl get events --field-selector involvedObject.name={pod}"))
-}
-
-/// Asks the driver about a pod's only CSI volume, as the kubelet does.
-fn condition_of(pod: &str) -> wire::VolumeCondition {
-    let uid = sh(&format!("kubectl get pod/{pod} -o jsonpath={{.metadata.uid}}"));
-    let folder = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~csi/data");
-    let request = wire::NodeGetVolumeStatsRequest {
-        volume_id: sh(&format!("jq -j .volumeHandle {folder}/vol_data.json")),
-        volume_path: format!("{folder}/mount"),
-        ..Default::default()
-    };
-    let client = Client::new("/var/lib/kubelet/plugins/csi.mountlet.dev/csi.sock".into(), None);
-    let call = client.call(request, Duration::from_secs(60));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(call).unwrap().volume_condition.unwrap()
-}
-
-pub fn restarts(pod: &str) -> String {
-    sh(&format!("kubectl get pod/{pod} -o jsonpath={{.status.containerStatuses[*].restartCount}}"))
 }

@@ -12,6 +12,8 @@ use crate::sandbox::{BUSYBOX, eventually, sh};
 
 pub const BINDFS: &str = "localhost/bindfs:test";
 pub const SHARES: &str = "/run/cases/shares";
+/// The share that most tests use.
+pub const DOCS: &str = "/run/cases/shares/docs";
 
 /// Makes a share that holds `greeting` and `sub/inner`, and returns its folder.
 pub fn share(name: &str) -> PathBuf {

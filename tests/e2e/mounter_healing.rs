@@ -48,8 +48,16 @@ pub fn apply(objects: &[Value]) {
     mountlet_with_input(&["apply", "-f", "-"], &manifest(objects)).success();
 }
 
+pub fn events() -> String {
+    mountlet(&["describe", "pod", "app"]).success().stdout
+}
+
+pub fn delete_mounter_pod() {
+    mountlet(&["delete", "pods", "-n", "mountlet-system", "-l", "mountlet.dev/volume"]).success();
+}
+
 pub fn await_event(words: &str) {
-    eventually(words, || mountlet(&["describe", "pod", "app"]).success().stdout.contains(words));
+    eventually(words, || events().contains(words));
 }
 
 pub fn start_demanding(changes: Value) -> Demanding {
@@ -96,15 +104,11 @@ fn every_kind_of_mount_heals_after_every_kind_of_death() {
         // A script around the utility outlives it.
         let pod = start_demanding(scripted("bindfs -f -p a+rwX $1 $MOUNT_POINT; sleep 1"));
         let (layout, count) = (pod.layout(), own_mounts().len());
-        let delete_pod = || {
-            mountlet(&["delete", "pods", "-n", "mountlet-system", "-l", "mountlet.dev/volume"])
-                .success();
-        };
         let deaths: [&dyn Fn(); 4] = [
             &|| Process::bindfs("docs").kill(),
             &|| Process::bindfs("docs").signal(Signal::TERM),
             &|| Process::supervisor().kill(),
-            &delete_pod,
+            &delete_mounter_pod,
         ];
         for death in deaths {
             let utility = Process::bindfs("docs");

@@ -7,12 +7,9 @@ use serde_json::{Value, json};
 
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready};
-use crate::relay::{delete_mounter_pod, events};
+use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::sandbox::{eventually, mountlet};
 use crate::serve::ctl;
-
-const DOCS: &str = "/run/cases/shares/docs";
 
 pub fn hook(script: &str, times: Value) -> Value {
     merged(json!({"exec": {"command": ["sh", "-c", script, "sh", "/shares/$(share)"]}}), times)

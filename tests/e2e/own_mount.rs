@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready};
-use crate::relay::{delete_mounter_pod, events};
+use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::sandbox::{eventually, sh};
 use crate::serve::ctl;
 
@@ -44,7 +43,7 @@ fn each_generation_sees_its_own_mount_and_nothing_of_the_last() {
             );
             let (serve, _) = start(merged(scripted(&script), healing), &[]);
             for count in 1..=3 {
-                let seen = || fs::read_to_string(format!("{SHARES}/docs/seen-{round}"));
+                let seen = || fs::read_to_string(format!("{DOCS}/seen-{round}"));
                 eventually("it has read", || seen().is_ok_and(|it| it == "hello\n".repeat(count)));
                 Process::bindfs("docs").kill();
             }

@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 use crate::loads::{self, APP_IMAGE, Load, app_pod};
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_ready};
-use crate::relay::events;
+use crate::mounter_healing::{Serve, apply, await_ready, events};
 use crate::sandbox::{Sandbox, eventually, peers, sh};
 use crate::serve::ctl;
 
@@ -71,8 +70,8 @@ impl Program<'_> {
     fn works_in(&self, sandbox: &Sandbox) {
         sandbox.load_image(IMAGE, self.files);
         sandbox.load_image(APP_IMAGE, &["sqlite3"]);
-        loads::prepare(format!("{SHARES}/docs").as_ref());
-        sh(&format!("cd {SHARES}/docs; {}; chown -R 65534 .", self.prepare));
+        loads::prepare(DOCS.as_ref());
+        sh(&format!("cd {DOCS}; {}; chown -R 65534 .", self.prepare));
 
         for healing in [json!({}), transparent(self.stored_by, json!({}))] {
             run(sandbox, &[self.mounter(healing), once(volume("m", "docs"), "ls /data")]).success();
@@ -241,7 +240,7 @@ fn a_privileged_program_mounts_with_its_own_fusermount_or_with_the_shim() {
 fn where_apparmor_confines_fusermount3_the_shim_runs_from_another_path() {
     with_bindfs(|sandbox| {
         sandbox.load_image(IMAGE, &["squashfuse"]);
-        sh(&format!("cd {SHARES}/docs; {}", SQUASHED.prepare));
+        sh(&format!("cd {DOCS}; {}", SQUASHED.prepare));
         sh("mount -t tmpfs security /sys/kernel/security; mkdir /sys/kernel/security/apparmor");
         fs::write("/sys/kernel/security/apparmor/profiles", "fusermount3 (enforce)\n").unwrap();
         let script = "! /usr/bin/fusermount3 -V && exec squashfuse -f $1/image $MOUNT_POINT";

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use crate::loads::{self, APP_IMAGE, app_pod, close};
 use crate::mounter::with_bindfs;
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready, start_demanding, switchable};
-use crate::sandbox::{Sandbox, eventually, mountlet, sh};
-
-const DOCS: &str = "/run/cases/shares/docs";
+use crate::mounter_healing::{
+    Serve, apply, await_event, await_ready, delete_mounter_pod, events, start_demanding, switchable,
+};
+use crate::sandbox::{Sandbox, eventually, sh};
 
 /// Calls `body` with an application that has the share `docs` at `/data`, and then deletes that.
 fn with_app(changes: Value, environment: &[(&str, &str)], body: impl FnOnce(Process)) {
@@ -34,14 +34,6 @@ fn in_sandbox(
     await_ready();
     body(Process::app("app"));
     serve.finish();
-}
-
-pub fn events() -> String {
-    mountlet(&["describe", "pod", "app"]).success().stdout
-}
-
-pub fn delete_mounter_pod() {
-    mountlet(&["delete", "pods", "-n", "mountlet-system", "-l", "mountlet.dev/volume"]).success();
 }
 
 /// Kills the utility of a [`switchable`] Mounter, and lets the next one start after `meanwhile`.

@@ -7,7 +7,7 @@ use std::io::Write;
 use serde_json::{Value, json};
 
 use super::released;
-use crate::mounter_cluster::{Cluster, SYSTEM, events_of, restarts};
+use crate::cluster_fixtures::{Cluster, SYSTEM, events_of, restarts};
 use crate::mounter_fixtures::*;
 use crate::sandbox::{MOUNTLET, eventually, project, rerun_under, sh};
 
