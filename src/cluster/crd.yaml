@@ -129,6 +129,13 @@ spec:
                 description: The image that holds the utility.
                 minLength: 1
                 type: string
+              imagePullPolicy:
+                description: As in a container.
+                enum:
+                - Always
+                - IfNotPresent
+                - Never
+                type: string
               imagePullSecrets:
                 description: As in a pod. The Secrets are in the driver's namespace.
                 items:
@@ -179,6 +186,16 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              podAnnotations:
+                additionalProperties:
+                  type: string
+                description: Annotations for the mounter pods.
+                type: object
+              podLabels:
+                additionalProperties:
+                  type: string
+                description: Labels for the mounter pods.
+                type: object
               preUnmount:
                 description: >-
                   Runs before the unmount and before the utility's pod is stopped. It has to
@@ -284,6 +301,29 @@ spec:
                 description: >-
                   A service account in the driver's namespace. Without one, the utility gets no
                   token.
+                type: string
+              serviceAccountToken:
+                description: >-
+                  Gives the utility a token of the application's service account, in the file
+                  $(TOKEN_FILE).
+                properties:
+                  audience:
+                    description: Who is to accept the token, such as sts.amazonaws.com.
+                    minLength: 1
+                    type: string
+                required:
+                - audience
+                type: object
+              shareInlineVolumes:
+                description: >-
+                  Lets equal inline volumes of one namespace share a utility on a node, as the
+                  pods of a PersistentVolume do.
+                type: boolean
+              updateStrategy:
+                description: "When running volumes take a changed Mounter or Secret: at once, or when their mounter pod is deleted. By default they keep their Mounter."
+                enum:
+                - RollingUpdate
+                - OnDelete
                 type: string
               volumeMounts:
                 description: As in a container.

@@ -27,7 +27,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 pub use paths::KubeletPaths;
-pub use pod::{SERVING, VOLUME_LABEL, purpose, volume_of};
+pub use pod::{MOUNTER_KEY, SERVING, VOLUME_LABEL, purpose, volume_of};
 pub use pod_status::serving;
 pub use service::MounterService;
 pub use volumes::VolumeState;

@@ -17,9 +17,10 @@ use crate::protocol::{FOLDER, Hook, MOUNT_POINT, SECRETS};
 
 /// Marks a mounter pod. Its value is the name of the volume's folder.
 pub const VOLUME_LABEL: &str = "mountlet.dev/volume";
+/// A mounter pod's Mounter: as an annotation, and as a label if the name is short enough for one.
+pub const MOUNTER_KEY: &str = "mountlet.dev/mounter";
 /// The condition, and readiness gate, which says that a mounter pod's volume is healthy.
 pub const SERVING: &str = "mountlet.dev/Serving";
-const MOUNTER_ANNOTATION: &str = "mountlet.dev/mounter";
 const CONSUMER_ANNOTATION: &str = "mountlet.dev/pod";
 const NOBODY: i64 = 65534;
 /// The time that a pod gets to stop, beyond that of its `preUnmount`.
@@ -79,7 +80,7 @@ pub fn build(
             "namespace": NAMESPACE,
             "labels": {VOLUME_LABEL: place.folder.file_name().and_then(|name| name.to_str())},
             "annotations": {
-                MOUNTER_ANNOTATION: request.mounter,
+                MOUNTER_KEY: request.mounter,
                 CONSUMER_ANNOTATION: format!("{}/{}", consumer.namespace, consumer.name),
             },
         },
@@ -248,7 +249,7 @@ pub fn purpose(pod: &Pod) -> (&str, Consumer) {
     let consumer = note(CONSUMER_ANNOTATION).and_then(|text| text.split_once('/'));
     let (namespace, name) = consumer.unwrap_or_default();
     let consumer = Consumer { namespace: namespace.into(), name: name.into(), uid: String::new() };
-    (note(MOUNTER_ANNOTATION).map_or("", String::as_str), consumer)
+    (note(MOUNTER_KEY).map_or("", String::as_str), consumer)
 }
 
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! Decides what of a publish request may be done. Its attributes come from a pod's author.
 
-use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +7,7 @@ use tonic::Status;
 
 use super::Consumer;
 use crate::csi::wire::{self, Map, NodePublishVolumeRequest};
-use crate::manifest::mounter::{MOUNTER_ATTRIBUTE, Mounter};
+use crate::manifest::mounter::{MOUNTER_ATTRIBUTE, Mounter, Refusal};
 use crate::mounter::Restrictions;
 
 /// The kubelet adds attributes with this prefix, and overwrites an author's of the same name.
@@ -75,39 +74,14 @@ impl PublishRequest {
 
     /// Checks the request against its Mounter, and returns the value of each parameter.
     pub fn admit(&self, mounter: &Mounter) -> Result<Map, Status> {
-        let (name, spec, namespace) = (&self.mounter, &mounter.spec, &self.consumer.namespace);
-        if !spec.namespaces.iter().any(|allowed| allowed == "*" || allowed == namespace) {
-            return Err(Status::permission_denied(format!(
-                "Mounter {name} is closed to namespace {namespace}; add that to its spec.namespaces"
-            )));
-        }
-        if let Some((field, fault)) = spec.faults().first() {
-            let message = format!("Mounter {name} is invalid: spec.{field}: {fault}");
-            return Err(Status::failed_precondition(message));
-        }
-        let declared: BTreeMap<&str, _> =
-            spec.parameters.iter().map(|parameter| (parameter.name.as_str(), parameter)).collect();
-        if let Some(key) = self.attributes.keys().find(|key| !declared.contains_key(key.as_str())) {
-            let names = declared.keys().copied().collect::<Vec<_>>().join(", ");
-            let names = if names.is_empty() { "none" } else { &names };
-            return Err(invalid(format!(
-                "Mounter {name} has no parameter {key:?}; it has {names}"
-            )));
-        }
-        let mut values = Map::new();
-        for (key, parameter) in declared {
-            let value = self.attributes.get(key).or(parameter.default.as_ref());
-            let value = value.ok_or_else(|| {
-                invalid(format!(
-                    "Mounter {name} needs the parameter {key}; set that volume attribute"
-                ))
-            })?;
-            parameter.check(value).map_err(|fault| {
-                invalid(format!("the parameter {key} of Mounter {name} {fault}, but is {value:?}"))
-            })?;
-            values.insert(key.to_owned(), value.clone());
-        }
-        Ok(values)
+        let admitted = mounter.admit_namespace(&self.consumer.namespace);
+        admitted.and_then(|()| mounter.admit_parameters(&self.attributes)).map_err(|refusal| {
+            match refusal {
+                Refusal::Closed(text) => Status::permission_denied(text),
+                Refusal::Broken(text) => Status::failed_precondition(text),
+                Refusal::Attributes(text) => invalid(text),
+            }
+        })
     }
 }
 

@@ -19,6 +19,7 @@ mod propagation;
 mod quantity;
 pub mod selector;
 mod sidecar;
+mod storage_class;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -34,6 +35,7 @@ pub use problem::Problem;
 pub use propagation::Propagation;
 pub use quantity::Quantity;
 pub use sidecar::SidecarKind;
+pub use storage_class::{CSI_PREFIX, ClassSettings};
 pub use update::check_update;
 pub use workload::Workload;
 

@@ -36,9 +36,12 @@ pub fn finalizer_domains(metadata: &ObjectMeta, at: &Field) {
 
 pub fn labels_and_annotations(metadata: &ObjectMeta, at: &Field) {
     labels(&metadata.labels, &at.child("labels"));
-    let at = at.child("annotations");
+    annotations(&metadata.annotations, &at.child("annotations"));
+}
+
+pub fn annotations(annotations: &Option<BTreeMap<String, String>>, at: &Field) {
     let mut size = 0;
-    for (key, value) in metadata.annotations.iter().flatten() {
+    for (key, value) in annotations.iter().flatten() {
         at.index(key).format(&key.to_ascii_lowercase(), Format::QualifiedName);
         size += key.len() + value.len();
     }

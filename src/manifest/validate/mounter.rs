@@ -1,7 +1,7 @@
 //! Mounters. What is as in a pod follows a pod's rules.
 
 use super::format::Format;
-use super::{env, mount, resources, volume};
+use super::{env, meta, mount, resources, volume};
 use crate::manifest::defaults;
 use crate::manifest::field::Field;
 use crate::manifest::mounter::MounterSpec;
@@ -18,5 +18,7 @@ pub fn spec(spec: &MounterSpec, at: &Field) {
         mount::all(container, &pod, at);
         resources::of_container(container, &pod, at);
     }
+    meta::labels(&Some(spec.pod_labels.clone()), &at.child("podLabels"));
+    meta::annotations(&Some(spec.pod_annotations.clone()), &at.child("podAnnotations"));
     at.child("serviceAccountName").format_if_set(&pod.service_account_name, Format::Subdomain);
 }

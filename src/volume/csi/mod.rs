@@ -30,9 +30,6 @@ use crate::store::Store;
 /// The kubelet's limit for a call to a node plugin.
 const NODE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The start of the keys that Kubernetes gives a meaning, in parameters and attributes.
-const PREFIX: &str = "csi.storage.k8s.io/";
-
 fn sha256(text: &str) -> String {
     hex::encode(Sha256::digest(text))
 }

@@ -9,9 +9,9 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
-use super::{Access, Controller, Drivers, PREFIX, Role, failed, secrets};
+use super::{Access, Controller, Drivers, Role, failed, secrets};
 use crate::csi::wire::{self, ControllerCapability, Map, Topology};
-use crate::manifest::Resource;
+use crate::manifest::{ClassSettings, Resource};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::requested_size;
@@ -22,14 +22,6 @@ const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
 const DELETION_SECRET: [&str; 2] = [
     "volume.kubernetes.io/provisioner-deletion-secret-name",
     "volume.kubernetes.io/provisioner-deletion-secret-namespace",
-];
-const SECRET_USES: [&str; 6] = [
-    "provisioner",
-    "controller-publish",
-    "node-stage",
-    "node-publish",
-    "controller-expand",
-    "node-expand",
 ];
 
 /// A CreateVolume call that is ready to be sent.
@@ -270,76 +262,5 @@ fn set_affinity(spec: &mut PersistentVolumeSpec, accessible: &[Topology]) {
     let selector = NodeSelector { node_selector_terms: terms.collect() };
     if !selector.node_selector_terms.is_empty() {
         spec.node_affinity = Some(VolumeNodeAffinity { required: Some(selector) });
-    }
-}
-
-/// A StorageClass's parameters, for one claim.
-struct ClassSettings<'a> {
-    class: &'a StorageClass,
-    claim: &'a PersistentVolumeClaim,
-    volume_name: &'a str,
-}
-
-impl<'a> ClassSettings<'a> {
-    fn get(&self, key: &str) -> Option<&'a String> {
-        self.class.parameters.as_ref()?.get(&format!("{PREFIX}{key}"))
-    }
-
-    fn legacy_fs_type(&self) -> Option<&'a String> {
-        let mut parameters = self.class.parameters.iter().flatten();
-        parameters.find(|(key, _)| key.eq_ignore_ascii_case("fstype")).map(|(_, value)| value)
-    }
-
-    /// Returns the parameters that the driver gets.
-    fn parameters(&self, extra_metadata: bool) -> Result<Map> {
-        let mut parameters = Map::new();
-        for (key, value) in self.class.parameters.iter().flatten() {
-            let Some(own) = key.strip_prefix(PREFIX) else {
-                parameters.insert(key.clone(), value.clone());
-                continue;
-            };
-            let secret_use =
-                own.strip_suffix("-secret-name").or(own.strip_suffix("-secret-namespace"));
-            let is_known =
-                own == "fstype" || secret_use.is_some_and(|name| SECRET_USES.contains(&name));
-            ensure!(
-                is_known,
-                "{} has the unknown parameter {key}; correct or remove it",
-                self.class.key()
-            );
-        }
-        if extra_metadata {
-            let names = [
-                ("pvc/name", self.claim.name()),
-                ("pvc/namespace", self.claim.namespace()),
-                ("pv/name", self.volume_name),
-            ];
-            parameters
-                .extend(names.map(|(key, value)| (format!("{PREFIX}{key}"), value.to_owned())));
-        }
-        Ok(parameters)
-    }
-
-    fn secret(&self, purpose: &str) -> Result<Option<SecretReference>> {
-        match ["name", "namespace"].map(|part| self.get(&format!("{purpose}-secret-{part}"))) {
-            [None, None] => Ok(None),
-            [Some(name), Some(namespace)] => Ok(Some(SecretReference {
-                name: Some(self.expand(name)?),
-                namespace: Some(self.expand(namespace)?),
-            })),
-            _ => bail!("{} needs both {purpose}-secret-name and -namespace", self.class.key()),
-        }
-    }
-
-    fn expand(&self, template: &str) -> Result<String> {
-        let mut text = template
-            .replace("${pv.name}", self.volume_name)
-            .replace("${pvc.name}", self.claim.name())
-            .replace("${pvc.namespace}", self.claim.namespace());
-        for (key, value) in self.claim.metadata.annotations.iter().flatten() {
-            text = text.replace(&format!("${{pvc.annotations['{key}']}}"), value);
-        }
-        ensure!(!text.contains("${"), "{}: cannot fill in {template}", self.class.key());
-        Ok(text)
     }
 }

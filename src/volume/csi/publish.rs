@@ -9,10 +9,10 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use serde::{Deserialize, Serialize};
 
 use super::stage::{self, BLOCK_DIR, Staged};
-use super::{Access, NODE_TIMEOUT, PREFIX, RegisteredPlugin, failed, secrets, settings, sha256};
+use super::{Access, NODE_TIMEOUT, RegisteredPlugin, failed, secrets, settings, sha256};
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
-use crate::manifest::{Key, Kind, Resource};
+use crate::manifest::{CSI_PREFIX, Key, Kind, Resource};
 use crate::pending::Awaited;
 use crate::volume::ownership::FsGroup;
 use crate::volume::{Volume, Volumes, downward};
@@ -251,7 +251,7 @@ fn volume_context(pod: &Volumes, source: &Source, settings: &CSIDriverSpec) -> M
             ("serviceAccount.name", downward::service_account(pod.spec())),
             ("ephemeral", if source.inline { "true" } else { "false" }),
         ];
-        context.extend(facts.map(|(key, value)| (format!("{PREFIX}{key}"), value.to_owned())));
+        context.extend(facts.map(|(key, value)| (format!("{CSI_PREFIX}{key}"), value.to_owned())));
     }
     context
 }
