@@ -178,6 +178,7 @@ impl Supervisor<'_> {
             }
             (Some(Message::Check), Some(utility)) => utility.check(),
             (Some(Message::Kill), Some(utility)) => utility.kill(),
+            (Some(Message::Terminate), Some(utility)) if !self.is_leaving => utility.terminate(),
             (Some(Message::Finish), utility) => {
                 self.is_finished = true;
                 utility.iter_mut().for_each(Utility::finish);
@@ -234,8 +235,13 @@ impl Supervisor<'_> {
     /// Starts a hook, unless it runs.
     fn run(&mut self, hook: Hook) {
         if !self.runs.contains_key(&hook) {
-            let arguments = self.config.hooks.get(&hook).copied().unwrap_or_default();
-            match Run::start(arguments, self.config.environment()) {
+            let (mut given, mut environment) = (hook, self.config.environment());
+            if hook == Hook::Departure {
+                given = Hook::PreUnmount;
+                environment.push(("OTHERS_REMAIN".into(), "true".into()));
+            }
+            let arguments = self.config.hooks.get(&given).copied().unwrap_or_default();
+            match Run::start(arguments, environment) {
                 Ok(run) => drop(self.runs.insert(hook, run)),
                 Err(error) => self.conclude(hook, Err(format!("cannot be started: {error}"))),
             }

@@ -10,6 +10,7 @@
 pub const FOLDER: &str = "/mountlet";
 pub const SOCKET: &str = "control.sock";
 pub const SECRETS: &str = "secrets";
+pub const TOKEN: &str = "token";
 pub const MOUNT_POINT: &str = "out/mnt";
 pub const MAX_PACKET: usize = 8 << 10;
 /// Where processes go that must not end with the driver's container. Under cgroup v2, the top of a
@@ -23,19 +24,23 @@ pub const OMISSION: &str = " [...] ";
 pub enum Hook {
     ReadinessProbe,
     PreUnmount,
+    /// The `preUnmount`, for a consumer that leaves while others go on.
+    Departure,
 }
 
 impl Hook {
-    /// Returns the name of its field in a Mounter.
     pub fn name(self) -> &'static str {
         match self {
             Self::ReadinessProbe => "readinessProbe",
             Self::PreUnmount => "preUnmount",
+            Self::Departure => "departure",
         }
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        [Self::ReadinessProbe, Self::PreUnmount].into_iter().find(|hook| hook.name() == name)
+        [Self::ReadinessProbe, Self::PreUnmount, Self::Departure]
+            .into_iter()
+            .find(|hook| hook.name() == name)
     }
 }
 
@@ -67,6 +72,8 @@ pub enum Message {
     Release(u32),
     /// A supervisor kills its utility. A relay reports what it has not stored, and ends.
     Kill,
+    /// The utility is to be drained and to end, as another is to take its place in this pod.
+    Terminate,
     /// The volume is being unmounted, and the utility may take its time to end.
     Finish,
     /// Calls are held up. The utility may have died in a call on its own mount, which gives no sign.
@@ -128,6 +135,7 @@ impl Message {
             Self::Served => "served".to_owned(),
             Self::Release(connection) => format!("release {connection}"),
             Self::Kill => "kill".to_owned(),
+            Self::Terminate => "terminate".to_owned(),
             Self::Finish => "finish".to_owned(),
             Self::Relayed => "relayed".to_owned(),
             Self::Lifeline(socket) => format!("lifeline {socket}"),
@@ -169,6 +177,7 @@ impl Message {
             "served" => Self::Served,
             "release" => Self::Release(text.parse().ok()?),
             "kill" => Self::Kill,
+            "terminate" => Self::Terminate,
             "finish" => Self::Finish,
             "relayed" => Self::Relayed,
             "lifeline" => Self::Lifeline(text.parse().ok()?),

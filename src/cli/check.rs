@@ -70,6 +70,7 @@ pub fn run(Args { paths, filename, namespace, config, strict, output }: Args) ->
         kind_config::load(&file).map_err(|problems| manifests.problems.extend(problems)).ok()
     });
     manifests.notices.extend(cluster.as_ref().and_then(|cluster| cluster.notice.clone()));
+    manifests.problems.extend(manifest::mounter::classes::problems(&manifests));
     let findings = diagnose::findings(&manifests, cluster.as_ref());
     let verdict = Verdict {
         valid: manifests.problems.is_empty(),

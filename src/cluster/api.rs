@@ -1,4 +1,4 @@
-//! The driver's backend on Kubernetes. It watches this node's mounter pods, and nothing else.
+//! The driver's backend on Kubernetes. It watches the Mounters and this node's mounter pods.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference}
 use k8s_openapi::jiff::Timestamp;
 use kube::api::Patch;
 use kube::runtime::events::{self, EventType, Recorder, Reporter};
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::sync::{OnceCell, mpsc, watch};
@@ -23,7 +23,7 @@ use crate::driver::{
     Backend, Consumer, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL, serving,
 };
 use crate::log::OrLog;
-use crate::manifest::mounter::{DRIVER, Mounter};
+use crate::manifest::mounter::{DRIVER, Mounter, MounterSpec};
 use crate::mounter::{EventKind, Kill};
 
 const PRIORITY_CLASS: &str = "mountlet-mounter";
@@ -43,6 +43,8 @@ pub struct Cluster {
     node_uid: OnceCell<String>,
     /// This node's mounter pods, by name. `None` until the first list.
     known: watch::Sender<Option<HashMap<String, Pod>>>,
+    /// `None` while their watch may be behind.
+    mounters: watch::Sender<Option<HashMap<String, Arc<Mounter>>>>,
     events: mpsc::Sender<(events::Event, ObjectReference)>,
     pub metrics: Arc<Metrics>,
 }
@@ -64,12 +66,37 @@ impl Cluster {
             node_name: node_name.to_owned(),
             node_uid: OnceCell::new(),
             known: watch::Sender::new(None),
+            mounters: watch::Sender::new(None),
             events,
             metrics: Arc::new(Metrics::new()),
         }))
     }
 
-    pub async fn follow_pods(&self, driver: &MounterService) {
+    /// Follows the API for as long as it is polled.
+    pub async fn follow(&self, driver: &MounterService) {
+        tokio::join!(self.follow_pods(driver), self.follow_mounters());
+    }
+
+    async fn follow_mounters(&self) {
+        let (store, writer) = reflector::store::<Mounter>();
+        let changes = watcher(Api::all(self.client.clone()), watcher::Config::default());
+        let mut changes = changes.default_backoff().reflect(writer).boxed();
+        while let Some(change) = changes.next().await {
+            let all = || store.state().into_iter().map(|it| (it.name_any(), it)).collect();
+            match change {
+                Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {
+                    drop(self.mounters.send_replace(None))
+                }
+                Ok(_) => drop(self.mounters.send_replace(Some(all()))),
+                Err(error) => {
+                    self.mounters.send_replace(None);
+                    tracing::warn!(%error, "cannot watch Mounters");
+                }
+            }
+        }
+    }
+
+    async fn follow_pods(&self, driver: &MounterService) {
         let own_node = format!("spec.nodeName={}", self.node_name);
         let selection = watcher::Config::default().fields(&own_node).labels(VOLUME_LABEL);
         let mut changes = watcher(self.pods.clone(), selection).default_backoff().boxed();
@@ -131,8 +158,38 @@ impl Backend for Cluster {
     }
 
     fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>> {
-        let mounters: Api<Mounter> = Api::all(self.client.clone());
-        async move { Ok(mounters.get_opt(name).await.map_err(plain)?.map(Arc::new)) }.boxed()
+        async move {
+            let known = self.mounters.borrow().as_ref().and_then(|all| all.get(name).cloned());
+            if known.is_some() {
+                return Ok(known);
+            }
+            let mounters: Api<Mounter> = Api::all(self.client.clone());
+            Ok(mounters.get_opt(name).await.map_err(plain)?.map(Arc::new))
+        }
+        .boxed()
+    }
+
+    fn changed_mounter<'a>(
+        &'a self,
+        name: &'a str,
+        known: Option<&'a MounterSpec>,
+    ) -> BoxFuture<'a, Arc<Mounter>> {
+        async move {
+            let mut mounters = self.mounters.subscribe();
+            loop {
+                let now =
+                    mounters.borrow_and_update().as_ref().and_then(|all| all.get(name).cloned());
+                if let Some(mounter) = now.filter(|it| Some(&it.spec) != known) {
+                    return mounter;
+                }
+                mounters.changed().await.or_debug("watch a Mounter");
+            }
+        }
+        .boxed()
+    }
+
+    fn has_tokens(&self) -> bool {
+        true
     }
 
     fn create_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
@@ -262,8 +319,8 @@ impl Backend for Cluster {
         };
         let regarding = ObjectReference {
             api_version: Some("v1".to_owned()),
-            kind: Some("Pod".to_owned()),
-            namespace: Some(consumer.namespace.clone()),
+            kind: Some(if consumer.is_pod() { "Pod" } else { "PersistentVolume" }.to_owned()),
+            namespace: consumer.is_pod().then(|| consumer.namespace.clone()),
             name: Some(consumer.name.clone()),
             uid: Some(consumer.uid.clone()).filter(|uid| !uid.is_empty()),
             ..Default::default()

@@ -61,7 +61,7 @@ impl Metrics {
         match event.kind {
             EventKind::Mounted(took) => time(&self.mounts, &self.mount_times, took),
             EventKind::Healed(took) => time(&self.healings, &self.healing_times, took),
-            EventKind::Unmounted | EventKind::Responsive => {}
+            kind if !kind.is_trouble() => {}
             trouble => {
                 labels.push(("reason", trouble.reason().to_owned()));
                 self.failures.get_or_create(&labels).inc();
@@ -104,6 +104,9 @@ mod tests {
             (FlushCutShort, "FlushCutShort"),
             (FileLost, "FileLost"),
             (CrashLoop, "MounterCrashLoop"),
+            (Updated, "VolumeUpdated"),
+            (RolledBack, "UpdateRolledBack"),
+            (FolderKept, "FolderKept"),
             (Evicted, "MounterEvicted"),
         ];
         for (kind, reason) in kinds {

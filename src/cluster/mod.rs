@@ -77,7 +77,7 @@ pub async fn run(config: Config) -> Result<()> {
         Err(error) = Arc::clone(&driver).serve(csi) => Err(error).context("the CSI socket failed"),
         Err(error) = registrar.serve(registry) => Err(error).context("the registration socket failed"),
         () = site.serve(web) => Ok(()),
-        () = cluster.follow_pods(&driver) => Ok(()),
+        () = cluster.follow(&driver) => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

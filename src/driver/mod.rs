@@ -1,12 +1,19 @@
 //! The CSI driver `csi.mountlet.dev`: the Mounter core, as a kubelet calls it.
 //!
-//! `service` answers the calls, and `request` decides what a pod's author may have. For each
-//! published path, `volumes` opens one volume of the core. Its `launcher` runs the supervisor in a
-//! mounter `pod`, and keeps the volume's `record`.
+//! `service` and `controller` answer the calls, and `request` decides what a pod's author may have.
+//! `volumes` gives each published path a volume of the core, which its `members` may share. That
+//! has a `launcher`, which runs the supervisor in a mounter `pod` and keeps the volume's `record`,
+//! and `updates`, which follows the Mounter.
 //!
 //! All of this is the same on one machine and on Kubernetes. What differs is behind [`Backend`].
 
+mod controller;
+mod definition;
+mod deletion;
+mod image_trial;
 mod launcher;
+mod members;
+mod open_volume;
 mod paths;
 mod pod;
 mod pod_status;
@@ -15,6 +22,7 @@ mod request;
 mod service;
 #[cfg(test)]
 mod tests;
+mod updates;
 mod volumes;
 
 use std::sync::Arc;
@@ -27,12 +35,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 pub use paths::KubeletPaths;
-pub use pod::{MOUNTER_KEY, SERVING, VOLUME_LABEL, purpose, volume_of};
+pub use pod::{
+    MOUNTER_KEY, SERVING, VOLUME_LABEL, count_volumes, persistent_volume_of, purpose, volume_of,
+};
 pub use pod_status::serving;
 pub use service::MounterService;
 pub use volumes::VolumeState;
 
-use crate::manifest::mounter::{DRIVER, Mounter};
+use crate::manifest::mounter::attributes::{Attributes, Deletion};
+use crate::manifest::mounter::{DRIVER, Mounter, MounterSpec};
 use crate::mounter::{EventKind, Kill};
 
 /// The namespace of the driver's pods.
@@ -41,6 +52,23 @@ pub const NAMESPACE: &str = "mountlet-system";
 /// Where Mounters are found and mounter pods are run. Pods are named within [`NAMESPACE`].
 pub trait Backend: Send + Sync {
     fn mounter<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<Mounter>>>>;
+
+    /// Waits until there is a Mounter of this name whose spec is not `known`.
+    fn changed_mounter<'a>(
+        &'a self,
+        name: &'a str,
+        known: Option<&'a MounterSpec>,
+    ) -> BoxFuture<'a, Arc<Mounter>>;
+
+    /// Tells how much `DeleteVolume` may remove, by the other PersistentVolumes that it knows of.
+    fn deletion_of(&self, _volume: &Attributes) -> Deletion {
+        Deletion::Folder
+    }
+
+    /// Tells whether pods have tokens of their service accounts.
+    fn has_tokens(&self) -> bool {
+        false
+    }
 
     /// Creates the pod on this node.
     fn create_pod(&self, pod: Pod) -> BoxFuture<'_, Result<()>>;
@@ -77,12 +105,18 @@ pub trait Backend: Send + Sync {
 /// Is given `None` if there is no such pod.
 pub type PodObserver<'a> = &'a mut (dyn FnMut(Option<&Pod>) -> bool + Send);
 
-/// The application's pod.
+/// The application's pod. Without a namespace, it stands for the PersistentVolume of that name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Consumer {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+}
+
+impl Consumer {
+    pub fn is_pod(&self) -> bool {
+        !self.namespace.is_empty()
+    }
 }
 
 pub struct Event<'a> {
@@ -94,13 +128,29 @@ pub struct Event<'a> {
     pub message: String,
 }
 
+impl<'a> Event<'a> {
+    fn of(request: &'a request::PublishRequest, kind: EventKind, message: &str) -> Self {
+        let message = format!("volume {}: {message}", request.volume_name());
+        Self { kind, consumer: &request.consumer, mounter: &request.attributes.mounter, message }
+    }
+}
+
 /// Returns the object that tells the kubelet how to treat the driver.
 pub fn csi_driver() -> CSIDriver {
+    // OpenShift admits an inline volume only where the namespace's level allows its driver's.
+    let profile =
+        ("security.openshift.io/csi-ephemeral-volume-profile".into(), "restricted".into());
     CSIDriver {
-        metadata: ObjectMeta { name: Some(DRIVER.to_owned()), ..Default::default() },
+        metadata: ObjectMeta {
+            name: Some(DRIVER.to_owned()),
+            labels: Some([profile].into()),
+            ..Default::default()
+        },
         spec: CSIDriverSpec {
             attach_required: Some(false),
             pod_info_on_mount: Some(true),
+            // This is how a changed Secret and a fresh token come.
+            requires_republish: Some(true),
             // A recursive chown would go through a whole remote store.
             fs_group_policy: Some("None".to_owned()),
             volume_lifecycle_modes: Some(vec!["Persistent".to_owned(), "Ephemeral".to_owned()]),

@@ -19,10 +19,15 @@ pub struct KubeletPaths {
     pub real: PathBuf,
 }
 
-/// Returns the id of the volume at `target`, which is as the kubelet names it.
+/// Returns the id of the volume that is only at `target`, which is as the kubelet names it.
 pub fn volume_id(target: &str) -> String {
     let hash = Sha256::digest(path::clean(target).as_os_str().as_encoded_bytes());
     hex::encode(&hash[..12])
+}
+
+/// Returns an id that no volume has had.
+pub fn new_id() -> String {
+    volume_id(&uuid::Uuid::new_v4().to_string())
 }
 
 fn volumes_dir(kubelet_dir: &Path) -> PathBuf {

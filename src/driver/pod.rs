@@ -1,5 +1,6 @@
 //! The pod that runs a volume's utility.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +9,13 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Pod, VolumeMount};
 use serde_json::{Value, json};
 
-use super::request::PublishRequest;
+use super::record::Record;
 use super::{Backend, Consumer, NAMESPACE};
 use crate::csi::wire::Map;
+use crate::linux::apparmor;
 use crate::manifest::mounter::{Mode, MounterSpec, OWN_VOLUMES};
 use crate::mounter::{FUSERMOUNT, OUT, POD_DIR, SUPERVISOR};
-use crate::protocol::{FOLDER, Hook, MOUNT_POINT, SECRETS};
+use crate::protocol::{FOLDER, Hook, MOUNT_POINT, SECRETS, TOKEN};
 
 /// Marks a mounter pod. Its value is the name of the volume's folder.
 pub const VOLUME_LABEL: &str = "mountlet.dev/volume";
@@ -22,6 +24,11 @@ pub const MOUNTER_KEY: &str = "mountlet.dev/mounter";
 /// The condition, and readiness gate, which says that a mounter pod's volume is healthy.
 pub const SERVING: &str = "mountlet.dev/Serving";
 const CONSUMER_ANNOTATION: &str = "mountlet.dev/pod";
+const NAMESPACE_LABEL: &str = "mountlet.dev/namespace";
+const PERSISTENT_VOLUME_ANNOTATION: &str = "mountlet.dev/persistent-volume";
+/// Follows the volume's id in the label of a pod that only pulls an image.
+pub const TRIAL_SUFFIX: &str = "-trial";
+const LONGEST_LABEL: usize = 63;
 const NOBODY: i64 = 65534;
 /// The time that a pod gets to stop, beyond that of its `preUnmount`.
 const GRACE_SECONDS: u32 = 10;
@@ -34,10 +41,16 @@ const LOCAL_FUSERMOUNT: &str = "/usr/local/bin/fusermount3";
 /// What a pod needs to know of its node.
 pub struct Place<'a> {
     /// The volume's, as a hostPath names it.
-    pub folder: &'a Path,
-    pub heal_wait: Duration,
+    folder: &'a Path,
+    heal_wait: Duration,
     /// Ubuntu's AppArmor confines whatever runs as `/usr/bin/fusermount3`, also in a container.
-    pub confines_fusermount: bool,
+    confines_fusermount: bool,
+}
+
+impl<'a> Place<'a> {
+    pub fn new(folder: &'a Path, heal_wait: Duration) -> Self {
+        Self { folder, heal_wait, confines_fusermount: apparmor::may_have_profile("fusermount3") }
+    }
 }
 
 pub fn user_of(spec: &MounterSpec) -> i64 {
@@ -45,13 +58,11 @@ pub fn user_of(spec: &MounterSpec) -> i64 {
 }
 
 /// Builds the pod, without a name. `values` are those of the parameters.
-pub fn build(
-    spec: &MounterSpec,
-    request: &PublishRequest,
-    mut values: Map,
-    fs_group: u32,
-    place: &Place,
-) -> Result<Pod> {
+pub fn build(spec: &MounterSpec, record: &Record, mut values: Map, place: &Place) -> Result<Pod> {
+    let fs_group = record.fs_group.unwrap_or_default();
+    let token =
+        spec.service_account_token.as_ref().map(|_| ("TOKEN_FILE", format!("{FOLDER}/{TOKEN}")));
+    values.extend(token.clone().map(|(name, path)| (name.to_owned(), path)));
     values.insert("MOUNT_POINT".to_owned(), format!("{FOLDER}/{MOUNT_POINT}"));
     values.insert("SECRETS_DIR".to_owned(), format!("{FOLDER}/{SECRETS}"));
     // A Mounter may have a parameter or a variable of this name.
@@ -60,8 +71,10 @@ pub fn build(
     }
 
     let own_env = ["MOUNT_POINT", "SECRETS_DIR"].map(|name| (name, values[name].clone()));
-    let own_env =
-        own_env.into_iter().chain([("FS_GROUP", fs_group.to_string()), ("HOME", "/tmp".into())]);
+    let own_env = own_env
+        .into_iter()
+        .chain([("FS_GROUP", fs_group.to_string()), ("HOME", "/tmp".into())])
+        .chain(token);
     let own_env = own_env.filter(|(name, _)| spec.env.iter().all(|given| given.name != *name));
     let mut env: Vec<Value> =
         own_env.map(|(name, it)| json!({"name": name, "value": it})).collect();
@@ -74,16 +87,8 @@ pub fn build(
     let command = command(spec, &values, place.heal_wait);
     // The relay has as long to close the files as the hook has to run.
     let drain_seconds = spec.pre_unmount.as_ref().map_or(0, |hook| 2 * hook.seconds());
-    let consumer = &request.consumer;
     Ok(serde_json::from_value(json!({
-        "metadata": {
-            "namespace": NAMESPACE,
-            "labels": {VOLUME_LABEL: place.folder.file_name().and_then(|name| name.to_str())},
-            "annotations": {
-                MOUNTER_KEY: request.mounter,
-                CONSUMER_ANNOTATION: format!("{}/{}", consumer.namespace, consumer.name),
-            },
-        },
+        "metadata": metadata(spec, record, place),
         "spec": {
             // The kubelet would wait for minutes between restarts. The driver makes a new pod.
             "restartPolicy": "Never",
@@ -99,6 +104,7 @@ pub fn build(
             "containers": [{
                 "name": "mounter",
                 "image": spec.image,
+                "imagePullPolicy": spec.image_pull_policy,
                 "command": command,
                 "env": env,
                 "resources": spec.resources,
@@ -108,6 +114,48 @@ pub fn build(
             }],
         },
     }))?)
+}
+
+fn metadata(spec: &MounterSpec, record: &Record, place: &Place) -> Value {
+    let (mut labels, mut annotations) = (spec.pod_labels.clone(), spec.pod_annotations.clone());
+    let (mounter, consumer) = (&record.request.attributes.mounter, &record.request.consumer);
+    let id = place.folder.file_name().unwrap_or_default().to_string_lossy();
+    let own =
+        [(VOLUME_LABEL, &*id), (MOUNTER_KEY, mounter), (NAMESPACE_LABEL, &consumer.namespace)];
+    let own = own.into_iter().filter(|(_, value)| (1..=LONGEST_LABEL).contains(&value.len()));
+    labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    annotations.insert(MOUNTER_KEY.to_owned(), mounter.clone());
+    if let Some((name, _)) = record.sharing.as_ref().and_then(|it| it.persistent_volume.clone()) {
+        annotations.insert(PERSISTENT_VOLUME_ANNOTATION.to_owned(), name);
+    }
+    json!({"namespace": NAMESPACE, "labels": labels, "annotations": annotations})
+}
+
+/// Gives a pod a new name, and names one of its consumers.
+pub fn christen(pod: &mut Pod, mounter: &str, id: &str, consumer: &Consumer) {
+    pod.metadata.name = Some(name(mounter, id));
+    let note = format!("{}/{}", consumer.namespace, consumer.name);
+    pod.metadata.annotations.get_or_insert_default().insert(CONSUMER_ANNOTATION.to_owned(), note);
+}
+
+pub fn trial_id(id: &str) -> String {
+    format!("{id}{TRIAL_SUFFIX}")
+}
+
+/// Makes of a mounter pod one that has its image, needs nothing else, and ends at once.
+pub fn trial_of(mut pod: Pod) -> Pod {
+    let id = trial_id(volume_of(&pod).unwrap_or_default());
+    pod.metadata.name = Some(name(purpose(&pod).0, &id) + TRIAL_SUFFIX);
+    pod.metadata.labels.get_or_insert_default().insert(VOLUME_LABEL.to_owned(), id);
+    let (spec, link) = (pod.spec.get_or_insert_default(), format!("{OWN_VOLUMES}link"));
+    spec.readiness_gates = None;
+    spec.volumes.iter_mut().for_each(|all| all.retain(|volume| volume.name == link));
+    for container in &mut spec.containers {
+        container.command = Some(vec![format!("{FOLDER}/{SUPERVISOR}"), "true".to_owned()]);
+        (container.env, container.resources) = (None, None);
+        container.volume_mounts.iter_mut().for_each(|all| all.retain(|mount| mount.name == link));
+    }
+    pod
 }
 
 /// Returns the supervisor's command line, which `embedded/supervisor.rs` describes.
@@ -219,7 +267,7 @@ fn expand(template: &str, values: &Map) -> String {
 }
 
 /// Returns a new name for the pod of the volume `id`.
-pub fn name(mounter: &str, id: &str) -> String {
+fn name(mounter: &str, id: &str) -> String {
     let prefix: String = mounter.chars().take(40).collect();
     let random = uuid::Uuid::new_v4().simple().to_string();
     format!("{}-{}-{}", prefix.replace('.', "-"), &id[..8], &random[..5])
@@ -229,6 +277,12 @@ pub fn name(mounter: &str, id: &str) -> String {
 pub fn volume_of(pod: &Pod) -> Option<&str> {
     let id = pod.metadata.labels.as_ref()?.get(VOLUME_LABEL)?;
     (pod.metadata.namespace.as_deref() == Some(NAMESPACE)).then_some(id)
+}
+
+/// Counts the volumes of a Mounter that these pods serve.
+pub fn count_volumes<'a>(pods: impl IntoIterator<Item = &'a Pod>, mounter: &str) -> i64 {
+    let own = pods.into_iter().filter(|pod| purpose(pod).0 == mounter).filter_map(volume_of);
+    BTreeSet::from_iter(own.filter(|id| !id.ends_with(TRIAL_SUFFIX))).len() as i64
 }
 
 /// Finds a volume's mounter pod by its label. One that is not being deleted comes first.
@@ -241,6 +295,11 @@ pub async fn find(backend: &dyn Backend, id: &str) -> Option<Arc<Pod>> {
 pub fn pre_unmount_seconds(pod: &Pod) -> Option<u32> {
     let grace = u32::try_from(pod.spec.as_ref()?.termination_grace_period_seconds?).ok()?;
     Some(grace.checked_sub(GRACE_SECONDS)? / 2).filter(|&seconds| seconds > 0)
+}
+
+/// Returns the PersistentVolume whose pods share a mounter pod.
+pub fn persistent_volume_of(pod: &Pod) -> Option<&str> {
+    pod.metadata.annotations.as_ref()?.get(PERSISTENT_VOLUME_ANNOTATION).map(String::as_str)
 }
 
 /// Returns the Mounter and the consumer that a mounter pod names. It does not know the uid.

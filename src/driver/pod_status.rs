@@ -31,6 +31,12 @@ pub fn progress(pod: Option<&Pod>) -> Option<Progress> {
     trouble(pod).map(Progress::Lost).or_else(|| Some(Progress::Delayed(delay(pod)?.to_owned())))
 }
 
+pub fn has_started(pod: &Pod) -> bool {
+    let containers = pod.status.iter().flat_map(|it| it.container_statuses.iter().flatten());
+    let mut states = containers.filter_map(|container| container.state.as_ref());
+    states.any(|state| state.running.is_some() || state.terminated.is_some())
+}
+
 /// Returns why the pod will not come to run a supervisor, if it will not.
 fn trouble(pod: Option<&Pod>) -> Option<String> {
     let Some(pod) = pod else { return Some("was deleted".to_owned()) };

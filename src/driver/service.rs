@@ -1,32 +1,44 @@
 //! The CSI Identity and Node services. Each call is safe to repeat.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::record::Record;
-use super::request::{PublishRequest, fs_group, require};
-use super::volumes::{Entry, OpenVolume, VolumeState, Volumes};
-use super::{Backend, Event, KubeletPaths, paths, pod};
+use super::deletion::Deletions;
+use super::open_volume::OpenVolume;
+use super::request::{Circumstances, PublishRequest, require};
+use super::volumes::{Entry, SetAside, VolumeState, Volumes};
+use super::{Backend, Event, KubeletPaths, pod, record};
 use crate::csi::server::Server;
-use crate::csi::wire::{self, NodeCapability, Unit, VolumeCondition, VolumeUsage};
-use crate::linux::{apparmor, mount};
-use crate::manifest::mounter::{DRIVER, PreUnmount, ReadinessProbe};
+use crate::csi::wire::{
+    self, ControllerCapability, NodeCapability, Unit, VolumeCondition, VolumeUsage,
+};
+use crate::linux::{self, mount};
+use crate::manifest::mounter::DRIVER;
 use crate::mounter::{Core, Error, EventKind, Health, Settings, blocking, call, remove_target};
 
 /// A call that takes longer is answered with what it waits for. The work goes on.
-const CALL_TIME: Duration = Duration::from_secs(20);
+pub(super) const CALL_TIME: Duration = Duration::from_secs(20);
 const UNPUBLISH_TIME: Duration = Duration::from_secs(100);
 const STATISTICS_TIME: Duration = Duration::from_secs(5);
 
 pub struct MounterService {
     node_name: String,
-    volumes: Volumes,
+    pub(super) volumes: Volumes,
+    pub(super) deletions: Deletions,
+    /// What this process has granted, by the volume's id. Only a repeated call looks at it.
+    pub(super) sizes: Mutex<HashMap<String, i64>>,
+    /// For each target whose publish is under way, what an unpublish cancels.
+    publishing: Mutex<HashMap<String, Arc<CancellationToken>>>,
 }
 
 impl MounterService {
@@ -37,12 +49,14 @@ impl MounterService {
         paths: KubeletPaths,
     ) -> Result<Arc<Self>> {
         let core = Core::new(Settings::from_environment(backend.is_in_container())?);
-        Ok(Arc::new(Self { node_name, volumes: Volumes::adopt(backend, paths, core)? }))
+        let (volumes, (deletions, sizes, publishing)) =
+            (Volumes::adopt(backend, paths, core)?, Default::default());
+        Ok(Arc::new(Self { node_name, volumes, deletions, sizes, publishing }))
     }
 
     /// Tells whether there is a volume with this value of [`super::VOLUME_LABEL`].
     pub fn has_volume(&self, id: &str) -> bool {
-        self.volumes.contains(id)
+        self.volumes.contains(id.trim_end_matches(pod::TRIAL_SUFFIX))
     }
 
     pub fn volume_states(&self) -> Vec<VolumeState> {
@@ -55,7 +69,13 @@ impl MounterService {
                 let (name, vendor_version) = (DRIVER.into(), env!("CARGO_PKG_VERSION").into());
                 Ok(wire::GetPluginInfoResponse { name, vendor_version, ..Default::default() })
             })
-            .on(|_, _: wire::GetPluginCapabilitiesRequest| async { Ok(Default::default()) })
+            .on(|_, _: wire::GetPluginCapabilitiesRequest| async {
+                Ok(wire::GetPluginCapabilitiesResponse::of_a_controller_that_expands_online())
+            })
+            .on(|_, _: wire::ControllerGetCapabilitiesRequest| async {
+                use ControllerCapability::{CreateDeleteVolume, ExpandVolume};
+                Ok([CreateDeleteVolume, ExpandVolume].into_iter().collect())
+            })
             .on(|_, _: wire::ProbeRequest| async { Ok(wire::ProbeResponse { ready: Some(true) }) })
             .on(|_, _: wire::NodeGetCapabilitiesRequest| async {
                 use NodeCapability::{GetVolumeStats, VolumeCondition, VolumeMountGroup};
@@ -65,6 +85,10 @@ impl MounterService {
                 let node_id = service.node_name.clone();
                 Ok(wire::NodeGetInfoResponse { node_id, ..Default::default() })
             })
+            .on(Self::create_volume)
+            .on(Self::delete_volume)
+            .on(Self::validate_capabilities)
+            .on(Self::expand_volume)
             .on(Self::publish)
             .on(Self::unpublish)
             .on(Self::statistics)
@@ -76,77 +100,88 @@ impl MounterService {
         self: Arc<Self>,
         call: wire::NodePublishVolumeRequest,
     ) -> Result<wire::NodePublishVolumeResponse, Status> {
-        let request = PublishRequest::of(&call)?;
-        let deadline = Instant::now() + CALL_TIME;
-        let entry = match self.volumes.at(&request.target) {
-            Some(entry) => entry,
-            None => timeout_at(deadline, self.create(&request, call))
-                .await
-                .map_err(|_| Status::deadline_exceeded("the Mounter cannot be looked up"))??,
-        };
-        let open = match entry {
-            Entry::Open(open) => open,
-            Entry::SetAside(reason) => return Err(Status::aborted(reason)),
-        };
-        if open.request != request && !matches!(open.volume.health(), Health::Stopping(_)) {
-            return Err(Status::already_exists("another volume is mounted at this path"));
-        }
-        open.volume.publish(open.publication.clone(), deadline).await.map_err(status_of)?;
+        let (request, given) = PublishRequest::of(&call)?;
+        let target = self.volumes.paths.locate(&request.target);
+        let target = target.inspect_err(|refusal| self.refuse(&request, refusal))?;
+        let withdrawn =
+            Arc::clone(self.publishing.lock().entry(request.target.clone()).or_default());
+        let published =
+            withdrawn.run_until_cancelled(self.publish_at(&target, &request, &given)).await;
+        drop(withdrawn);
+        self.publishing.lock().retain(|_, token| Arc::strong_count(token) > 1);
+        published.unwrap_or_else(|| Err(status_of(Error::Unmounted)))?;
         Ok(wire::NodePublishVolumeResponse {})
     }
 
-    async fn create(
+    async fn publish_at(
         &self,
+        target: &Path,
         request: &PublishRequest,
-        call: wire::NodePublishVolumeRequest,
-    ) -> Result<Entry, Status> {
-        let refuse = |refusal: &Status| {
-            let (consumer, message) = (&request.consumer, refusal.message().to_owned());
-            let event = Event { kind: EventKind::Refused, consumer, mounter: "", message };
-            self.volumes.backend.record(event);
-        };
-        let target = self.volumes.paths.locate(&request.target).inspect_err(refuse)?;
-        let fs_group = fs_group(&call).inspect_err(refuse)?;
-        let record = self.admit(request, fs_group).await.inspect_err(refuse)?;
-        // A retry may have overtaken this call meanwhile.
-        let known = self.volumes.at(&request.target);
-        Ok(known.unwrap_or_else(|| Entry::Open(self.volumes.create(record, target, call.secrets))))
+        given: &Circumstances,
+    ) -> Result<(), Status> {
+        let deadline = Instant::now() + CALL_TIME;
+        if let Some(deletion) = given.deletion {
+            // The pod gets an empty folder, by which a repeated call knows that the work is done.
+            if !target.exists() {
+                self.deletions.delete(&self.volumes, request, given, deletion, deadline).await?;
+            }
+            return linux::create_mount_point(target, true).map_err(uncertain);
+        }
+        loop {
+            let open = self.find_or_admit(target, request, given, deadline).await?;
+            if !open.is_ending() {
+                if open.members.lock().request(target) != Some(request) {
+                    return Err(Status::already_exists("another volume is mounted at this path"));
+                }
+                open.refresh(target, given.credentials(&open.record.nature));
+                // The kubelet repeats the call to bring the Secret, and holds its pod up meanwhile.
+                if matches!(open.volume.health(), Health::Healing(_)) && is_mounted(target).await {
+                    return Ok(());
+                }
+                match open.volume.publish(request.publication(target), deadline).await {
+                    Err(Error::Unmounted) if open.is_ending() => {}
+                    result => return result.map_err(status_of),
+                }
+            }
+            // The next utility must not meet this one.
+            if timeout_at(deadline, open.volume.gone()).await.is_err() {
+                let health = open.volume.health();
+                return Err(Status::deadline_exceeded(health.wait_reason().unwrap_or_default()));
+            }
+        }
     }
 
-    /// Checks a request against its Mounter, and returns what is to be mounted.
-    async fn admit(&self, request: &PublishRequest, fs_group: u32) -> Result<Record, Status> {
-        if !mount::has_recursive_read_only() {
-            return Err(Status::failed_precondition("Mounters need Linux 5.12 or later"));
-        }
-        let name = &request.mounter;
-        let mounter = self.volumes.backend.mounter(name).await;
-        let mounter =
-            mounter.map_err(|it| Status::internal(format!("cannot get Mounter {name}: {it:#}")))?;
-        let mounter = mounter.ok_or_else(|| {
-            Status::not_found(format!(
-                "Mounter \"{name}\" not found; create it, or correct the name"
-            ))
-        })?;
-        let (spec, values) = (&mounter.spec, request.admit(&mounter)?);
-        let folder = self.volumes.paths.named_folder(&paths::volume_id(&request.target));
-        let place = pod::Place {
-            folder: &folder,
-            heal_wait: self.volumes.core.settings.heal_wait,
-            confines_fusermount: apparmor::may_have_profile("fusermount3"),
+    async fn find_or_admit(
+        &self,
+        target: &Path,
+        request: &PublishRequest,
+        given: &Circumstances,
+        deadline: Instant,
+    ) -> Result<Arc<OpenVolume>, Status> {
+        let find = || match self.volumes.at(&request.target, target)? {
+            Entry::Open(open) => Some(Ok(open)),
+            Entry::SetAside(SetAside { reason, .. }) => Some(Err(Status::aborted(reason))),
         };
-        let pod = pod::build(spec, request, values, fs_group, &place);
-        let pod = pod.map_err(|error| Status::internal(format!("{error:#}")))?;
-        Ok(Record {
-            request: request.clone(),
-            mode: spec.mode,
-            healing: spec.healing,
-            writes_stored_by: spec.writes_stored_by,
-            restart_after_seconds: spec.restart_unresponsive_after_seconds.map(|it| it as u32),
-            readiness_probe: spec.readiness_probe.as_ref().map(ReadinessProbe::times),
-            pre_unmount_seconds: spec.pre_unmount.as_ref().map(PreUnmount::seconds),
-            user: pod::user_of(spec) as u32,
-            pod,
+        if let Some(known) = find() {
+            return known;
+        }
+        let mounter = self.volumes.mounter(request, deadline).await;
+        // A retry may have overtaken this call meanwhile.
+        find().unwrap_or_else(|| {
+            let admitted =
+                mounter.and_then(|it| self.volumes.admit(&it, request, given, target.to_owned()));
+            admitted.inspect_err(|refusal| self.refuse(request, refusal))
         })
+    }
+
+    fn refuse(&self, request: &PublishRequest, refusal: &Status) {
+        let (consumer, message) = (&request.consumer, refusal.message().to_owned());
+        self.volumes.backend.record(Event {
+            kind: EventKind::Refused,
+            consumer,
+            mounter: "",
+            message,
+        });
     }
 
     pub(super) async fn unpublish(
@@ -158,19 +193,25 @@ impl MounterService {
         let done = Ok(wire::NodeUnpublishVolumeResponse {});
         // The driver mounts nothing outside the kubelet's folder.
         let Ok(target) = self.volumes.paths.locate(&call.target_path) else { return done };
-        let open = match self.volumes.at(&call.target_path) {
+        let named = call.target_path;
+        self.publishing.lock().remove(&named).iter().for_each(|publish| publish.cancel());
+        self.deletions.cancel(&named);
+        let open = match self.volumes.at(&named, &target) {
             Some(Entry::Open(open)) => open,
-            Some(Entry::SetAside(_)) => {
-                self.volumes.open_for_removal(&call.target_path, target).await
+            Some(Entry::SetAside(SetAside { folder, .. })) => {
+                if record::publication_files(&folder).map_err(uncertain)?.len() > 1 {
+                    remove_target(&target).map_err(uncertain)?;
+                    return record::remove_publication(&folder, &named)
+                        .map_err(uncertain)
+                        .and(done);
+                }
+                self.volumes.open_for_removal(folder.id(), &named, target.clone()).await
             }
             None => {
-                let removed = blocking(move || remove_target(&target)).await;
-                removed.map_err(|error| status_of(Error::Uncertain(format!("{error:#}"))))?;
-                return done;
+                return blocking(move || remove_target(&target)).await.map_err(uncertain).and(done);
             }
         };
-        let deadline = Instant::now() + UNPUBLISH_TIME;
-        open.volume.unpublish(&open.publication.target, deadline).await.map_err(status_of)?;
+        open.unpublish(&target, Instant::now() + UNPUBLISH_TIME).await.map_err(status_of)?;
         done
     }
 
@@ -180,12 +221,17 @@ impl MounterService {
     ) -> Result<wire::NodeGetVolumeStatsResponse, Status> {
         require("volume_id", &call.volume_id)?;
         require("volume_path", &call.volume_path)?;
-        let (usage, abnormal, message) = match self.volumes.at(&call.volume_path) {
-            Some(Entry::SetAside(reason)) => (None, true, reason),
-            Some(Entry::Open(open)) if open.request.volume_id == call.volume_id => {
+        let unknown = || Status::not_found("no such volume is mounted there");
+        let target = self.volumes.paths.locate(&call.volume_path).map_err(|_| unknown())?;
+        let is_it = |open: &OpenVolume| {
+            open.members.lock().request(&target).is_some_and(|it| it.volume_id == call.volume_id)
+        };
+        let (usage, abnormal, message) = match self.volumes.at(&call.volume_path, &target) {
+            Some(Entry::SetAside(SetAside { reason, .. })) => (None, true, reason),
+            Some(Entry::Open(open)) if is_it(&open) => {
                 // This call is the only sign that the pod's containers have started.
                 open.volume.note_nested(Instant::now() + STATISTICS_TIME).await;
-                let usage = usage(&open, self.volumes.core.settings);
+                let usage = usage(&open, &target, self.volumes.core.settings);
                 match open.volume.health().wait_reason() {
                     Some(reason) => (None, true, reason.to_owned()),
                     None => match timeout(STATISTICS_TIME, usage).await {
@@ -195,7 +241,7 @@ impl MounterService {
                     },
                 }
             }
-            _ => return Err(Status::not_found("no such volume is mounted there")),
+            _ => return Err(unknown()),
         };
         // The kubelet takes an answer without usage for an error, and drops its condition.
         let unknown = || vec![VolumeUsage { unit: Unit::Bytes.into(), ..Default::default() }];
@@ -206,9 +252,14 @@ impl MounterService {
     }
 }
 
-async fn usage(open: &OpenVolume, settings: Settings) -> Result<Vec<VolumeUsage>> {
+async fn is_mounted(target: &Path) -> bool {
+    let target = target.to_owned();
+    blocking(move || mount::is_mount_point(&target)).await.unwrap_or(false)
+}
+
+async fn usage(open: &OpenVolume, target: &Path, settings: Settings) -> Result<Vec<VolumeUsage>> {
     let permit = Arc::clone(&open.statvfs_permit).acquire_owned().await?;
-    let target = open.publication.target.clone();
+    let target = target.to_owned();
     let mount = blocking(move || Ok(mount::open_path(&target)?)).await?;
     let status = tokio::spawn(async move {
         let _permit = permit;
@@ -234,11 +285,15 @@ async fn usage(open: &OpenVolume, settings: Settings) -> Result<Vec<VolumeUsage>
 
 /// Chooses the code for an error of the core. Only INTERNAL tells the kubelet that nothing is
 /// mounted, and so spares it the unpublish.
-fn status_of(error: Error) -> Status {
+pub(super) fn status_of(error: Error) -> Status {
     match error {
         Error::Pending(reason) => Status::deadline_exceeded(reason),
         Error::Failed(cause) => Status::internal(cause),
         Error::Unmounted => Status::aborted("the volume has been unmounted meanwhile"),
         Error::Uncertain(cause) => Status::aborted(cause),
     }
+}
+
+fn uncertain(error: anyhow::Error) -> Status {
+    status_of(Error::Uncertain(format!("{error:#}")))
 }

@@ -50,6 +50,14 @@ impl Backend for FakeBackend {
         async { Ok(None) }.boxed()
     }
 
+    fn changed_mounter<'a>(
+        &'a self,
+        _: &'a str,
+        _: Option<&'a MounterSpec>,
+    ) -> BoxFuture<'a, Arc<Mounter>> {
+        std::future::pending().boxed()
+    }
+
     fn create_pod(&self, pod: Pod) -> BoxFuture<'_, Result<()>> {
         async move {
             self.note(format!("creating {}", pod.metadata.name.unwrap()));
@@ -168,7 +176,8 @@ async fn a_pods_name_is_on_disk_first_and_its_deletion_cannot_overtake_its_creat
     let (scratch, backend) = (TempDir::new().unwrap(), FakeBackend::new());
     let folder = leave_record(&scratch, &paths::volume_id(TARGET), RELEASED_RECORD);
     let read = || Record::read(&folder).unwrap().unwrap();
-    let launcher = PodLauncher::new(backend.clone(), folder.clone(), read());
+    let members = Arc::new(Mutex::new(members::Members::new(Default::default(), false)));
+    let launcher = PodLauncher::new(backend.clone(), folder.clone(), read(), members);
     let is_creating = async {
         while backend.calls.lock().is_empty() {
             tokio::task::yield_now().await;
@@ -178,7 +187,7 @@ async fn a_pods_name_is_on_disk_first_and_its_deletion_cannot_overtake_its_creat
         _ = launcher.launch() => panic!("the creation has no permit"),
         () = is_creating => {}
     }
-    let name = read().pod.metadata.name.unwrap();
+    let name = read().definition.pod.metadata.name.unwrap();
     let mut stop = launcher.stop();
     assert!((&mut stop).now_or_never().is_none());
     backend.creations.add_permits(1);

@@ -26,6 +26,8 @@ pub struct Anchor {
     pub path: PathBuf,
     /// Keeps the device number in use, also after [`Anchor::remove`]. Is `None` only in `drop`.
     root: Option<OwnedFd>,
+    /// What publications show of it, if not the root.
+    pub sub_dir: OnceLock<OwnedFd>,
     pub device: DeviceId,
     /// Its peer group, once a healing has looked.
     pub group: OnceLock<Option<u64>>,
@@ -86,8 +88,8 @@ impl Anchor {
     fn open(id: ConnectionId, path: PathBuf, server: Server) -> Result<Connection<Self>> {
         let root = mount::open_path(&path)?;
         let device = detached::device_of(&root)?;
-        let anchor =
-            Self { connection: id, path, root: Some(root), device, group: OnceLock::new() };
+        let (sub_dir, group) = Default::default();
+        let anchor = Self { connection: id, path, root: Some(root), sub_dir, device, group };
         Ok(Connection::new(id, server, anchor))
     }
 
@@ -95,7 +97,7 @@ impl Anchor {
     pub fn bind(&self, Publication { target, restrictions, .. }: &Publication) -> Result<()> {
         linux::create_mount_point(target, true)?;
         let bind = || {
-            let copy = Detached::bind(self)?;
+            let copy = Detached::bind(self.sub_dir.get().map_or(self.as_fd(), AsFd::as_fd))?;
             copy.change(attributes(*restrictions), MountPropagationFlags::empty())?;
             copy.attach(mount::open_path(target)?)
         };
@@ -118,7 +120,8 @@ impl Drop for Anchor {
     fn drop(&mut self) {
         if let (Some(root), Ok(runtime)) = (self.root.take(), tokio::runtime::Handle::try_current())
         {
-            runtime.spawn_blocking(move || drop(root));
+            let sub_dir = self.sub_dir.take();
+            runtime.spawn_blocking(move || drop((root, sub_dir)));
         }
     }
 }

@@ -14,9 +14,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{Settings, blocking};
+use super::{Kept, Settings, SubDir, blocking};
 use crate::linux::{self, cgroup};
 use crate::log::OrLog;
+use crate::manifest::mounter::attributes::Deletion;
 
 /// The name under which mountlet makes one call, on the mount that is its stdin.
 const PROGRAM: &str = "mountlet-call";
@@ -34,27 +35,51 @@ pub struct Usage {
     pub free_files: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Ping,
+    Flush,
+    Usage,
+    MakeSubDir(SubDir),
+    DeleteSubDir(SubDir, Deletion),
+}
+
 /// Asks the file system itself about its root. The inner error is one that it has answered with.
 pub async fn ping(mount: OwnedFd, settings: Settings) -> Result<Result<(), String>> {
-    Ok(call("ping", mount, settings).await?.map(drop))
+    Ok(call(Call::Ping, mount, settings).await?.map(drop))
 }
 
 /// Returns once the utility has been given all that the kernel has for it.
 pub async fn flush(mount: OwnedFd, settings: Settings) -> Result<()> {
-    call("flush", mount, settings).await?.map(drop).map_err(anyhow::Error::msg)
+    call(Call::Flush, mount, settings).await?.map(drop).map_err(anyhow::Error::msg)
 }
 
 pub async fn usage(mount: OwnedFd, settings: Settings) -> Result<Usage> {
-    let answer = call("usage", mount, settings).await?.map_err(anyhow::Error::msg)?;
+    let answer = call(Call::Usage, mount, settings).await?.map_err(anyhow::Error::msg)?;
     Ok(serde_json::from_value(answer)?)
+}
+
+pub async fn make_sub_dir(mount: OwnedFd, sub_dir: SubDir, settings: Settings) -> Result<()> {
+    call(Call::MakeSubDir(sub_dir), mount, settings).await?.map(drop).map_err(anyhow::Error::msg)
+}
+
+pub async fn delete_sub_dir(
+    mount: OwnedFd,
+    sub_dir: SubDir,
+    deletion: Deletion,
+    settings: Settings,
+) -> Result<Option<Kept>> {
+    let answer = call(Call::DeleteSubDir(sub_dir, deletion), mount, settings).await?;
+    Ok(serde_json::from_value(answer.map_err(anyhow::Error::msg)?)?)
 }
 
 /// A call's result, or its error's text.
 type Answer = Result<serde_json::Value, String>;
 
-async fn call(name: &str, mount: OwnedFd, settings: Settings) -> Result<Answer> {
+async fn call(call: Call, mount: OwnedFd, settings: Settings) -> Result<Answer> {
     let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0(PROGRAM).arg(name).stdin(mount).stdout(Stdio::piped()).stderr(Stdio::null());
+    command.arg0(PROGRAM).arg(serde_json::to_string(&call)?);
+    command.stdin(mount).stdout(Stdio::piped()).stderr(Stdio::null());
     let child = command.current_dir("/").process_group(0).kill_on_drop(true).spawn();
     // This may be the last close of the file system, which waits for it.
     tokio::task::spawn_blocking(move || drop(command));
@@ -77,19 +102,20 @@ async fn call(name: &str, mount: OwnedFd, settings: Settings) -> Result<Answer> 
 /// Makes the call that this process was started for, if it was.
 pub fn main() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
-    let name = arguments.next().filter(|it| it == PROGRAM).and(arguments.next())?;
-    let answer: Answer = make(name.to_str()?).map_err(|error| format!("{error:#}"));
+    let call = arguments.next().filter(|it| it == PROGRAM).and(arguments.next())?;
+    let answer: Answer =
+        make(serde_json::from_str(call.to_str()?).ok()?).map_err(|error| format!("{error:#}"));
     Some(
         serde_json::to_writer(std::io::stdout(), &answer)
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
     )
 }
 
-fn make(name: &str) -> Result<serde_json::Value> {
+fn make(call: Call) -> Result<serde_json::Value> {
     let stdin = std::io::stdin();
     let mount = stdin.as_fd();
-    match name {
-        "usage" => {
+    match call {
+        Call::Usage => {
             let status = rustix::fs::fstatvfs(mount)?;
             return Ok(serde_json::to_value(Usage {
                 block_size: status.f_frsize,
@@ -100,7 +126,7 @@ fn make(name: &str) -> Result<serde_json::Value> {
                 free_files: status.f_ffree,
             })?);
         }
-        "flush" => {
+        Call::Flush => {
             // A utility may keep root out. The unmount writes the cache back then.
             let synced = File::open(linux::fd_path(mount)).map_or(Ok(()), rustix::fs::syncfs);
             // The kernel tells of a close in the background, and an unmount would drop that. Any
@@ -108,7 +134,11 @@ fn make(name: &str) -> Result<serde_json::Value> {
             let _ = rustix::fs::fstatfs(mount);
             synced?;
         }
-        _ => {
+        Call::MakeSubDir(sub_dir) => sub_dir.make(mount)?,
+        Call::DeleteSubDir(sub_dir, deletion) => {
+            return Ok(sub_dir.delete(mount, deletion)?.into());
+        }
+        Call::Ping => {
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
             match rustix::fs::statx(mount, "", flags, StatxFlags::BASIC_STATS) {
                 Ok(_) => {}

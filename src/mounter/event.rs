@@ -23,6 +23,10 @@ pub enum EventKind {
     /// The volume is served again, after this long without a utility.
     Healed(Duration),
     HealingFailed,
+    /// A utility with a changed definition or Secret serves the volume.
+    Updated,
+    /// The change does not mount, or cannot be made in a running volume.
+    RolledBack,
     /// One utility after another has ended soon after its start.
     CrashLoop,
     /// The host has stopped the supervisor for a reason of its own.
@@ -35,6 +39,8 @@ pub enum EventKind {
     FlushCutShort,
     /// An open file, or a change that was not stored, has not outlasted its utility.
     FileLost,
+    /// A deleted volume's folder is not its own to remove.
+    FolderKept,
 }
 
 impl EventKind {
@@ -48,6 +54,9 @@ impl EventKind {
             Self::Interrupted => "VolumeInterrupted",
             Self::Healed(_) => "VolumeHealed",
             Self::HealingFailed => "HealingFailed",
+            Self::Updated => "VolumeUpdated",
+            Self::RolledBack => "UpdateRolledBack",
+            Self::FolderKept => "FolderKept",
             Self::CrashLoop => "MounterCrashLoop",
             Self::Evicted => "MounterEvicted",
             Self::Unresponsive => "VolumeUnresponsive",
@@ -58,6 +67,7 @@ impl EventKind {
     }
 
     pub fn is_trouble(self) -> bool {
-        !matches!(self, Self::Mounted(_) | Self::Unmounted | Self::Healed(_) | Self::Responsive)
+        use EventKind::{FolderKept, Healed, Mounted, Responsive, Unmounted, Updated};
+        !matches!(self, Mounted(_) | Unmounted | Healed(_) | Updated | Responsive | FolderKept)
     }
 }

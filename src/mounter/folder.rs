@@ -3,7 +3,9 @@
 //! | Name | Holds |
 //! |-|-|
 //! | `volume.json` | The host's record. It is written first and removed last. |
-//! | `pod/` | A tmpfs that the supervisor sees: its program, the control socket and the secrets. |
+//! | `publications/` | The host's record of each publication, if the volume can have many. |
+//! | `pod/` | A tmpfs that the supervisor sees: its program, the control socket, the secrets and the token. |
+//! | `pod/outdated` | Exists from a change of the secrets until the next generation's start. |
 //! | `pod/nested/` | Mount tables that show what consumers have mounted within the volume. |
 //! | `pod/flushing` | Exists from the unmount until the utility's end has been reported. |
 //! | `mounts/N` | The anchor of connection N. |
@@ -13,7 +15,6 @@
 //! A healing makes folders in `mounts` and `out`, so those are in memory, where a full disk cannot
 //! stop it. In a volume of an earlier release they may be on the disk.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind::{DirectoryNotEmpty, NotFound};
 use std::io::Write;
@@ -23,10 +24,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
-use super::VolumeSpec;
+use super::{Credentials, VolumeSpec};
 use crate::embedded::PROGRAM;
 use crate::linux::{mount, remove};
-use crate::protocol::{MOUNT_POINT, SECRETS};
+use crate::protocol::{MOUNT_POINT, SECRETS, TOKEN};
 use crate::state;
 
 pub const POD_DIR: &str = "pod";
@@ -70,6 +71,14 @@ impl Folder {
         self.0.join("volume.json")
     }
 
+    pub fn publications(&self) -> PathBuf {
+        self.0.join("publications")
+    }
+
+    pub fn outdated_mark(&self) -> PathBuf {
+        self.pod_dir().join("outdated")
+    }
+
     pub fn nested(&self) -> PathBuf {
         self.pod_dir().join("nested")
     }
@@ -84,11 +93,7 @@ impl Folder {
     }
 
     /// Makes what the supervisor needs.
-    pub fn prepare_pod_dir(
-        &self,
-        spec: &VolumeSpec,
-        secrets: &BTreeMap<String, String>,
-    ) -> Result<()> {
+    pub fn prepare_pod_dir(&self, spec: &VolumeSpec, credentials: &Credentials) -> Result<()> {
         let (pod_dir, user) = (self.pod_dir(), spec.user);
         for folder in [&pod_dir, &self.anchors(), &self.0.join(OUT)] {
             create_open_dir(folder)?;
@@ -104,17 +109,41 @@ impl Folder {
         for name in [FUSERMOUNT, "bin/fusermount3", RELAY] {
             fs::hard_link(pod_dir.join(SUPERVISOR), pod_dir.join(name))?;
         }
-        secrets.iter().try_for_each(|(key, value)| {
-            create_file(&pod_dir.join(SECRETS).join(key), value.as_bytes(), 0o400, user)
-        })
+        self.write_credentials(credentials, user)
     }
 
-    /// Reads the values of the secrets back.
-    pub fn secrets(&self) -> Result<Vec<String>> {
-        let read = |file: &PathBuf| {
+    /// Makes the files equal to `credentials`. A reader finds each one whole.
+    pub fn write_credentials(&self, credentials: &Credentials, user: u32) -> Result<()> {
+        let (pod_dir, Credentials { secrets, token }) = (self.pod_dir(), credentials);
+        let files = secrets.iter().map(|(key, value)| (pod_dir.join(SECRETS).join(key), value));
+        let files = Vec::from_iter(files.chain(token.iter().map(|it| (pod_dir.join(TOKEN), it))));
+        for (file, value) in &files {
+            if fs::read(file).ok().as_deref() != Some(value.as_bytes()) {
+                let next = pod_dir.join("next");
+                remove::tree(&next)?;
+                create_file(&next, value.as_bytes(), 0o400, user)?;
+                fs::rename(next, file)
+                    .with_context(|| format!("cannot write {}", file.display()))?;
+            }
+        }
+        let mut present = state::list(&pod_dir.join(SECRETS))?;
+        present.retain(|file| files.iter().all(|(wanted, _)| wanted != file));
+        present.iter().try_for_each(|file| remove::tree(file))
+    }
+
+    /// Reads the credentials back.
+    pub fn credentials(&self) -> Result<Credentials> {
+        let read = |file: &Path| {
             fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
         };
-        state::list(&self.pod_dir().join(SECRETS))?.iter().map(read).collect()
+        let mut credentials = Credentials::default();
+        for file in state::list(&self.pod_dir().join(SECRETS))? {
+            let key = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            credentials.secrets.insert(key, read(&file)?);
+        }
+        let token = self.pod_dir().join(TOKEN);
+        credentials.token = token.try_exists()?.then(|| read(&token)).transpose()?;
+        Ok(credentials)
     }
 
     /// Tells whether the utility can be shown its mount. The pod of an earlier release's volume

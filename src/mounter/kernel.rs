@@ -1,13 +1,13 @@
 //! A volume's real mounts. Every system call that can wait runs on the pool.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -15,13 +15,13 @@ use super::anchor::Anchor;
 use super::connections::{Connection, ConnectionId, Connections, Server};
 use super::control::{ControlSocket, Peer};
 use super::heal::{Healing, NamespaceIndex, NestedNotes};
-use super::mounts::{Breaker, Mounts, Remounted, STRAGGLER_TIME, Survey, Work};
+use super::mounts::{Breaker, Closes, Mounts, Remounted, STRAGGLER_TIME, Survey, Work};
 use super::relay::Link;
 use super::siblings::{Member, Siblings};
 use super::watchdog::Watchdog;
 use super::{
-    Core, Folder, Publication, Settings, VolumeSpec, blocking, call, drain, holders, mount_options,
-    own_mount, relay_process, remove_target,
+    Core, Credentials, Folder, Publication, Settings, SubDir, VolumeSpec, blocking, call, drain,
+    holders, mount_options, own_mount, relay_process, remove_target,
 };
 use crate::fuse::MAX_READ;
 use crate::linux::fuse_control::Control;
@@ -32,6 +32,7 @@ use crate::manifest::mounter::Mode;
 
 /// The time between two counts of the calls that a flush waits for.
 const CLOSE_PAUSE: Duration = Duration::from_millis(5);
+const RECENT_CLOSES: Duration = Duration::from_secs(1);
 
 pub struct KernelMounts {
     folder: Folder,
@@ -42,6 +43,8 @@ pub struct KernelMounts {
     index: Arc<NamespaceIndex>,
     /// Held during a healing, as two at once would replace each other's mounts.
     healing: tokio::sync::Mutex<()>,
+    /// The store has the note on who holds the `sub_dir`. A healing need not wait for that again.
+    is_holder_noted: AtomicBool,
 }
 
 impl KernelMounts {
@@ -61,6 +64,7 @@ impl KernelMounts {
             siblings,
             index,
             healing: Default::default(),
+            is_holder_noted: AtomicBool::new(false),
         }
     }
 
@@ -70,6 +74,10 @@ impl KernelMounts {
     ) -> Result<T> {
         let folder = self.folder.clone();
         blocking(move || work(&folder)).await
+    }
+
+    async fn open_own_mount(&self) -> Result<OwnedFd> {
+        self.in_folder(|folder| Ok(mount::open_path(&folder.utility_mount_point())?)).await
     }
 
     async fn ping(&self, mount: OwnedFd) -> Result<()> {
@@ -137,11 +145,20 @@ impl KernelMounts {
 impl Mounts for KernelMounts {
     type Anchor = Anchor;
 
-    async fn prepare(&self, secrets: BTreeMap<String, String>) -> Result<ControlSocket> {
+    async fn prepare(&self, credentials: Credentials) -> Result<ControlSocket> {
         let spec = self.spec.clone();
         self.in_folder(move |folder| {
-            folder.prepare_pod_dir(&spec, &secrets)?;
+            folder.prepare_pod_dir(&spec, &credentials)?;
             ControlSocket::open(&folder.pod_dir())
+        })
+        .await
+    }
+
+    async fn write_credentials(&self, credentials: Credentials, is_outdated: bool) -> Result<()> {
+        let user = self.spec.user;
+        self.in_folder(move |folder| {
+            set_mark(&folder.outdated_mark(), is_outdated)?;
+            folder.write_credentials(&credentials, user)
         })
         .await
     }
@@ -151,11 +168,14 @@ impl Mounts for KernelMounts {
             if !folder.is_mounted()? {
                 return Ok(None);
             }
-            let (connections, secrets) = (Anchor::find(folder)?, folder.secrets()?);
-            let control = ControlSocket::open(&folder.pod_dir())?;
-            let (relay, is_flushing) =
-                (relay_process::find(folder)?, folder.flush_mark().try_exists()?);
-            Ok(Some(Survey { control, connections, secrets, relay, is_flushing }))
+            Ok(Some(Survey {
+                connections: Anchor::find(folder)?,
+                credentials: folder.credentials()?,
+                is_outdated: folder.outdated_mark().try_exists()?,
+                control: ControlSocket::open(&folder.pod_dir())?,
+                relay: relay_process::find(folder)?,
+                is_flushing: folder.flush_mark().try_exists()?,
+            }))
         })
         .await
     }
@@ -261,20 +281,43 @@ impl Mounts for KernelMounts {
     }
 
     async fn probe_own_mount(&self) -> Result<()> {
-        self.ping(self.in_folder(|it| Ok(mount::open_path(&it.utility_mount_point())?)).await?)
-            .await
+        self.ping(self.open_own_mount().await?).await
     }
 
-    async fn flush(&self, anchor: Arc<Anchor>) -> Result<()> {
+    async fn flush(&self, anchor: Arc<Anchor>, closes: Closes) -> Result<()> {
         call::flush(anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
-        if self.spec.pre_unmount.is_some() {
-            // Some utilities begin to store a file at its last close, which nobody waits for.
-            let control = blocking(move || Control::open(anchor.device)).await?;
-            while control.waiting()? > 0 {
+        if closes != Closes::None {
+            let (control, began) =
+                (blocking(move || Control::open(anchor.device)).await?, Instant::now());
+            while control.waiting()? > 0
+                && (closes == Closes::All || began.elapsed() < RECENT_CLOSES)
+            {
                 sleep(CLOSE_PAUSE).await;
             }
         }
         Ok(())
+    }
+
+    async fn make_sub_dir(&self) -> Result<()> {
+        let Some(mut sub_dir) = self.spec.sub_dir.clone() else { return Ok(()) };
+        sub_dir.holder.take_if(|_| self.is_holder_noted.load(Ordering::Relaxed));
+        call::make_sub_dir(self.open_own_mount().await?, sub_dir, self.settings).await?;
+        self.is_holder_noted.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn open_sub_dir(&self, anchor: Arc<Anchor>) -> Result<()> {
+        let sub_dir = self.spec.sub_dir.clone().filter(|_| anchor.sub_dir.get().is_none());
+        let Some(sub_dir) = sub_dir else { return Ok(()) };
+        // No thread waits for a utility that has not just answered the same question.
+        let root = anchor.as_fd().try_clone_to_owned()?;
+        call::make_sub_dir(root, SubDir { holder: None, ..sub_dir.clone() }, self.settings).await?;
+        blocking(move || {
+            let opened = sub_dir.open(&*anchor)?;
+            anchor.sub_dir.get_or_init(|| opened);
+            Ok(())
+        })
+        .await
     }
 
     async fn watch(&self, on_stall: impl Fn(Option<Instant>) + Send + Sync) -> Infallible {
@@ -303,14 +346,12 @@ impl Mounts for KernelMounts {
     }
 
     async fn set_flushing(&self, is_flushing: bool) -> Result<()> {
-        self.in_folder(move |folder| match is_flushing {
-            true => Ok(std::fs::write(folder.flush_mark(), "")?),
-            false => remove::tree(&folder.flush_mark()),
-        })
-        .await
+        self.in_folder(move |folder| set_mark(&folder.flush_mark(), is_flushing)).await
     }
 
     async fn bind(&self, anchor: Arc<Anchor>, publication: &Publication) -> Result<()> {
+        let is_open = self.spec.sub_dir.is_none() || anchor.sub_dir.get().is_some();
+        ensure!(is_open, "the volume's folder is not open yet");
         let publication = publication.clone();
         blocking(move || anchor.bind(&publication)).await?;
         *self.own.last_bind.lock() = Instant::now();
@@ -385,4 +426,8 @@ impl Mounts for KernelMounts {
     async fn remove(&self) -> Result<()> {
         self.in_folder(Folder::remove).await
     }
+}
+
+fn set_mark(mark: &Path, is_set: bool) -> Result<()> {
+    if is_set { Ok(std::fs::write(mark, "")?) } else { remove::tree(mark) }
 }

@@ -1,7 +1,11 @@
 //! The host's way of starting a supervisor.
 
+use std::path::Path;
+
 use anyhow::Result;
 use futures_util::future::BoxFuture;
+
+use super::Hooks;
 
 /// Starts and stops the supervisors of one volume, one at a time.
 ///
@@ -13,8 +17,25 @@ pub trait Launcher: Send + Sync {
     /// Puts on disk what the host needs to open the volume again. Comes before any other act.
     fn record(&self) -> BoxFuture<'_, Result<()>>;
 
-    /// Asks for a new supervisor, which will call on the volume's control socket.
+    /// Puts on disk that a publication may be bound, or that it no longer is.
+    fn record_publication<'a>(
+        &'a self,
+        target: &'a Path,
+        may_be_bound: bool,
+    ) -> BoxFuture<'a, Result<()>>;
+
+    /// Asks for a new supervisor, which will call on the volume's control socket. Its definition
+    /// is chosen before this returns.
     fn launch(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Returns those of the latest supervisor's definition.
+    fn hooks(&self) -> Hooks;
+
+    /// Tells whether the latest supervisor has a new definition, which has not served yet.
+    fn is_on_trial(&self) -> bool;
+
+    /// Keeps the new definition, or has the next supervisor get the one before it.
+    fn end_trial(&self, has_served: bool) -> BoxFuture<'_, Result<()>>;
 
     /// Waits until there is something to say about the latest supervisor, other than `known`.
     fn progress<'a>(&'a self, known: Option<&'a Progress>) -> BoxFuture<'a, Progress>;

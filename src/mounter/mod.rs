@@ -14,7 +14,8 @@
 //! | Own mount | What the utility sees at its mount point. |
 //! | Hook | A Mounter's `readinessProbe` or `preUnmount`, which the supervisor runs. |
 //! | Volume | A Mounter with its parameters and secrets, served by one generation at a time. |
-//! | Publication | A bind of the volume for one consumer. A volume can have many. |
+//! | Definition | What a supervisor runs: a Mounter as it was at one time, with the volume's parameters. |
+//! | Publication | A bind of the volume, or of its `sub_dir`, for one consumer. A volume can have many. |
 //!
 //! One `task` owns all of a volume's state. Its states are:
 //!
@@ -37,6 +38,9 @@
 //!
 //! While it is Serving, a `watchdog` notices calls that get no answer. If they keep a killed consumer
 //! from ending, then or in an outage, the volume is severed, and only waits to be withdrawn.
+//!
+//! A planned restart is an end like any other, whose first attempt is a trial: if it fails, the
+//! volume goes back to the definition or the Secret that served before.
 //!
 //! Beside that, the task keeps what the supervisor (`utility`) and the `relay` are doing, and a
 //! table of the volume's `connections`, each with a state of its own. It reaches the kernel only through the
@@ -61,6 +65,7 @@ mod relay;
 mod relay_process;
 mod settings;
 mod siblings;
+mod sub_dir;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -76,8 +81,10 @@ pub use event::{EventKind, Observer};
 pub use folder::{FUSERMOUNT, Folder, OUT, POD_DIR, SUPERVISOR, remove_target};
 pub use launcher::{Launcher, Progress};
 pub use settings::Settings;
+pub use sub_dir::{Kept, SubDir};
 pub use volume::{
-    Error, Health, Kill, Origin, Publication, Restrictions, Volume, VolumeConfig, VolumeSpec,
+    Credentials, Error, Health, Hooks, Kill, Origin, Publication, Restart, Restrictions, Volume,
+    VolumeConfig, VolumeSpec,
 };
 
 use heal::NamespaceIndex;

@@ -1,6 +1,5 @@
 //! What a volume's task asks of the kernel. `kernel` does it for real, and the tests pretend.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -10,10 +9,10 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::Instant;
 
-use super::Publication;
 use super::connections::{Connection, ConnectionId};
 use super::control::{ControlSocket, Peer};
 use super::relay::Link;
+use super::{Credentials, Publication};
 use crate::linux::process::Process;
 
 /// How long after a healing a container that was starting may still turn up with a dead mount.
@@ -21,6 +20,16 @@ pub const STRAGGLER_TIME: Duration = Duration::from_secs(3);
 
 /// See [`Mounts::breaker`].
 pub type Breaker = Box<dyn FnOnce() + Send>;
+
+/// The closes whose answers a flush waits for. Some utilities begin to store a file at its last
+/// close, which nobody else waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closes {
+    None,
+    /// Others use the volume, so there may never be a moment without a call.
+    Recent,
+    All,
+}
 
 /// A future that a task can await.
 pub trait Work<T>: Future<Output = T> + Send {}
@@ -35,7 +44,15 @@ pub trait Mounts: Send + Sync + 'static {
     type Anchor: Send + Sync + 'static;
 
     /// Makes what a supervisor needs, and listens for it.
-    fn prepare(&self, secrets: BTreeMap<String, String>) -> impl Work<Result<ControlSocket>>;
+    fn prepare(&self, credentials: Credentials) -> impl Work<Result<ControlSocket>>;
+
+    /// Rewrites the credentials. It notes first, beyond the end of this process, whether the
+    /// running utility was started with others.
+    fn write_credentials(
+        &self,
+        credentials: Credentials,
+        is_outdated: bool,
+    ) -> impl Work<Result<()>>;
 
     /// Finds what an earlier process left. Returns `None` if its mounts are gone, as after a reboot.
     fn survey(&self) -> impl Work<Result<Option<Survey<Self::Anchor>>>>;
@@ -86,7 +103,13 @@ pub trait Mounts: Send + Sync + 'static {
     fn probe_own_mount(&self) -> impl Work<Result<()>>;
 
     /// Gives the utility all that the kernel has for it. May hang.
-    fn flush(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;
+    fn flush(&self, anchor: Arc<Self::Anchor>, closes: Closes) -> impl Work<Result<()>>;
+
+    /// Makes the volume's `sub_dir`, through the utility's own mount. May hang.
+    fn make_sub_dir(&self) -> impl Work<Result<()>>;
+
+    /// Opens the volume's `sub_dir`, if it has one, so that `bind` need not. May hang.
+    fn open_sub_dir(&self, anchor: Arc<Self::Anchor>) -> impl Work<Result<()>>;
 
     /// Tells `on_stall` since when the calls of the live connection have had no answer, and gives
     /// it `None` once they have. May hang, and never returns.
@@ -149,7 +172,9 @@ pub struct Survey<A> {
     pub control: ControlSocket,
     /// Oldest first. The newest may be alive, and the rest is dead.
     pub connections: Vec<Connection<A>>,
-    pub secrets: Vec<String>,
+    pub credentials: Credentials,
+    /// See [`Mounts::write_credentials`].
+    pub is_outdated: bool,
     pub relay: Option<Peer>,
     /// See [`Mounts::set_flushing`].
     pub is_flushing: bool,

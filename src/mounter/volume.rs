@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Launcher, Observer};
+use super::{Launcher, Observer, SubDir};
 use crate::manifest::mounter::{Healing, Mode, ProbeTimes, WritesStoredBy};
 
 /// All that a host gives the core for one volume.
@@ -20,16 +20,18 @@ pub struct VolumeConfig {
     pub publications: Vec<Publication>,
     pub launcher: Arc<dyn Launcher>,
     pub observer: Observer,
-    /// Waits until all consumers have been deleted, and their time to stop is over. It is asked
-    /// only while calls are held up.
-    pub killed: Box<dyn Fn() -> BoxFuture<'static, Kill> + Send + Sync>,
+    pub killed: Killed,
 }
 
-/// How a volume's consumers were killed.
+/// Waits until a publication's consumer has been deleted, and its time to stop is over. It is asked
+/// only while calls are held up.
+pub type Killed = Box<dyn Fn(&Publication) -> BoxFuture<'static, Kill> + Send + Sync>;
+
+/// How a consumer was killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kill {
     AfterGrace,
-    /// Their owner has asked that nothing be waited for.
+    /// Its owner has asked that nothing be waited for.
     Forced,
 }
 
@@ -41,16 +43,46 @@ pub struct VolumeSpec {
     pub mode: Mode,
     pub healing: Healing,
     pub writes_stored_by: Option<WritesStoredBy>,
-    /// How long a utility may leave calls unanswered before it is replaced.
-    pub restart_after: Option<Duration>,
-    pub readiness_probe: Option<ProbeTimes>,
-    /// The time limit of its `preUnmount`, if it has one.
-    pub pre_unmount: Option<Duration>,
     /// The utility's user, who owns the secrets' files.
     pub user: u32,
     /// Those that hold for all its publications. They are set on the anchor, where `read_only`
     /// is a flag of the file system that no consumer can lift.
     pub restrictions: Restrictions,
+    /// What its publications show, if not the whole store.
+    pub sub_dir: Option<SubDir>,
+}
+
+/// How the core watches over a utility. An update can change it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hooks {
+    /// How long a utility may leave calls unanswered before it is replaced.
+    pub restart_after: Option<Duration>,
+    pub readiness_probe: Option<ProbeTimes>,
+    /// The time limit of its `preUnmount`, if it has one.
+    pub pre_unmount: Option<Duration>,
+}
+
+/// What a utility is given that has to stay secret.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Credentials {
+    pub secrets: BTreeMap<String, String>,
+    /// It changes often, and a utility has to read it again by itself.
+    pub token: Option<String>,
+}
+
+impl Credentials {
+    pub(super) fn values(&self) -> impl Iterator<Item = &String> {
+        self.secrets.values().chain(&self.token)
+    }
+}
+
+/// What a planned restart replaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restart {
+    /// The utility, if it was started with another Secret than the latest.
+    Utility,
+    /// The supervisor too, for whatever definition the launcher has by then.
+    Supervisor,
 }
 
 impl VolumeSpec {
@@ -61,7 +93,7 @@ impl VolumeSpec {
 
 pub enum Origin {
     /// Nothing of the volume exists yet.
-    New { secrets: BTreeMap<String, String> },
+    New(Credentials),
     /// An earlier process left the volume's folder, and perhaps its mounts and its utility.
     Existing,
 }
@@ -115,6 +147,9 @@ pub(super) enum Request {
     Publish { publication: Publication, deadline: Instant, reply: Reply },
     Unpublish { target: PathBuf, reply: Reply },
     NoteNested { reply: Reply },
+    SetCredentials(Credentials),
+    Restart { restart: Restart, reply: Reply },
+    Abandon,
 }
 
 /// The handle of a volume. Each request is safe to repeat.
@@ -145,7 +180,8 @@ impl Volume {
         })
     }
 
-    /// Removes a publication, which need not exist. With the last one, the whole volume goes.
+    /// Removes a publication, which need not exist. Its writes are flushed first. With the last
+    /// one, the whole volume goes.
     pub async fn unpublish(&self, target: &Path, deadline: Instant) -> Result<(), Error> {
         let target = target.to_owned();
         let answer = self.ask(deadline, |reply| Request::Unpublish { target, reply });
@@ -159,6 +195,24 @@ impl Volume {
     /// that a healing can restore what the kernel drops while this process is not running.
     pub async fn note_nested(&self, deadline: Instant) {
         self.ask(deadline, |reply| Request::NoteNested { reply }).await;
+    }
+
+    /// Rewrites the files of the Secret and the token. It restarts nothing.
+    pub fn set_credentials(&self, credentials: Credentials) {
+        // A volume that has gone needs none.
+        let _ = self.requests.send(Request::SetCredentials(credentials));
+    }
+
+    /// Drains and replaces the utility, and waits until one serves again.
+    pub async fn restart(&self, restart: Restart, deadline: Instant) -> Result<(), Error> {
+        let answer = self.ask(deadline, |reply| Request::Restart { restart, reply }).await;
+        answer.unwrap_or_else(|| Err(self.health().into_pending()))
+    }
+
+    /// Undoes the volume if it has never been served. Its callers get [`Error::Unmounted`].
+    pub fn abandon(&self) {
+        // It may have gone by itself.
+        let _ = self.requests.send(Request::Abandon);
     }
 
     /// Waits until nothing is left of the volume.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as api, PersistentVolume, Pod};
 
+use super::object::is_mounters;
 use super::sidecar;
 use crate::linux::path;
 use crate::manifest::mounter::DRIVER;
@@ -68,8 +69,7 @@ pub fn can_be_mount_pod(pod: &Pod) -> bool {
 /// Returns a test of whether a pod has a Mounter's volume.
 pub fn mounter_consumers(store: &Store) -> impl Fn(&Pod) -> bool + use<> {
     let claim_of = |volume: &Arc<PersistentVolume>| {
-        let spec =
-            volume.spec.as_ref().filter(|it| it.csi.iter().any(|csi| csi.driver == DRIVER))?;
+        let spec = volume.spec.as_ref().filter(|_| is_mounters(volume))?;
         let claim = spec.claim_ref.as_ref()?;
         Some((claim.namespace.clone()?, claim.name.clone()?))
     };

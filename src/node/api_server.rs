@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, bail, ensure};
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
-use crate::manifest::{self, Key, Kind, Object, Quantity};
+use super::object::is_mounters;
+use crate::manifest::{self, Key, Kind, Object};
 use crate::store::{self, Store};
-use crate::volume::requested_size;
 
 pub const WORKLOADS: [Kind; 4] = [Kind::DaemonSet, Kind::Deployment, Kind::StatefulSet, Kind::Job];
+
+/// The deletion of a claim's folder may need these, so they go only after it. Until then they can
+/// be corrected.
+const KEPT_FOR_CLAIMS: [Kind; 2] = [Kind::Mounter, Kind::Secret];
 
 /// The grace period, in seconds, of a deletion that waits for nothing.
 pub const NO_GRACE: i64 = 0;
@@ -49,21 +53,14 @@ impl ApiServer {
         let key = object.key();
         self.store.ensure_writable(&key)?;
         let Some(present) = self.store.object(&key) else { return Ok(Applied::Created) };
-        if present.metadata().deletion_timestamp.is_some() {
+        let is_deleted = present.metadata().deletion_timestamp.is_some();
+        if is_deleted && !KEPT_FOR_CLAIMS.contains(&key.kind) {
             bail!("{key} is being deleted; apply it again when it is gone");
         }
         let last = self.store.applied(&key);
         manifest::check_update(last.as_ref().unwrap_or(&present), object)?;
-        if let (Object::PersistentVolumeClaim(old), Object::PersistentVolumeClaim(new)) =
-            (&present, object)
-        {
-            ensure!(
-                !outgrows(old, new),
-                "{key} asks for more than its volume has, and mountlet expands no volume; keep its \
-                 size, or copy its files to a new claim"
-            );
-        }
-        Ok(if last.as_ref() == Some(object) { Applied::Unchanged } else { Applied::Configured })
+        let is_same = last.as_ref() == Some(object) && !is_deleted;
+        Ok(if is_same { Applied::Unchanged } else { Applied::Configured })
     }
 
     pub fn apply(&self, applied: Object) -> Result<Applied> {
@@ -84,7 +81,9 @@ impl ApiServer {
     pub fn delete(&self, key: &Key, grace: Option<i64>) -> Result<()> {
         let has_work =
             [Kind::Pod, Kind::PersistentVolumeClaim, Kind::PersistentVolume].contains(&key.kind);
-        if !has_work && !WORKLOADS.contains(&key.kind) {
+        let may_be_needed = KEPT_FOR_CLAIMS.contains(&key.kind)
+            && self.store.list::<PersistentVolume>().iter().any(|it| is_mounters(it));
+        if !has_work && !may_be_needed && !WORKLOADS.contains(&key.kind) {
             return self.forget(key);
         }
         self.store.update_object(key, |object| {
@@ -149,9 +148,4 @@ fn carry_over(present: &Object, next: &mut Object) {
         (Object::Job(old), Object::Job(new)) => Arc::make_mut(new).status.clone_from(&old.status),
         _ => {}
     }
-}
-
-fn outgrows(present: &PersistentVolumeClaim, applied: &PersistentVolumeClaim) -> bool {
-    let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
-    capacity.zip(requested_size(applied)).is_some_and(|(has, asks)| asks > Quantity::of(has))
 }

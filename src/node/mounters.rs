@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Volume};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use parking_lot::Mutex;
@@ -18,9 +18,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::abilities::mounter_consumers;
 use super::api_server::ApiServer;
+use super::claims::folders;
 use super::forecast::Forecast;
 use super::local_node::{LocalNode, Nodes};
-use super::object::is_mounter_pod;
+use super::object::{has_finished, is_mounter_pod};
 use super::waits::Step;
 use crate::csi::wire::NodeCapability;
 use crate::driver::{
@@ -29,10 +30,12 @@ use crate::driver::{
 use crate::executor::Executor;
 use crate::linux::socket;
 use crate::log::OrLog;
-use crate::manifest::mounter::{DRIVER, Mounter};
+use crate::manifest::mounter::attributes::{Attributes, Deletion};
+use crate::manifest::mounter::{DRIVER, Mounter, MounterSpec, MounterStatus};
 use crate::manifest::{self, Key, Kind, Resource};
 use crate::mounter::{EventKind, Kill};
-use crate::volume::{KUBELET_DIR, spec_of};
+use crate::store::Store;
+use crate::volume::{KUBELET_DIR, claim_name, spec_of};
 use crate::{report, state};
 
 pub struct BuiltInDriver {
@@ -44,15 +47,22 @@ pub struct BuiltInDriver {
 }
 
 impl BuiltInDriver {
-    /// Starts the driver on every node, if one of `pods` has a use for it. What an earlier process
-    /// left on disk belongs to a pod that is still there.
+    /// Starts the driver on every node, if one of `pods` or a claim has a use for it. What an
+    /// earlier process left on disk belongs to one that is still there.
     pub fn start_if_needed(&self, nodes: &Nodes, pods: &[Arc<Pod>]) {
         let is_consumer = mounter_consumers(&self.api.store);
-        if !pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod)) {
+        let mut lacking = nodes
+            .iter()
+            .filter(|it| self.forecast.drivers.get(it.name(), DRIVER).is_err())
+            .peekable();
+        let store = &self.api.store;
+        let is_needed = || {
+            pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod))
+                || store.list().iter().any(|claim| folders::is_folder(store, claim))
+        };
+        if lacking.peek().is_none() || !is_needed() {
             return;
         }
-        let mut lacking =
-            nodes.iter().filter(|it| self.forecast.drivers.get(it.name(), DRIVER).is_err());
         if let Err(error) = lacking.try_for_each(|node| self.start(node)) {
             let error = error.context(format!("the driver {DRIVER} cannot start"));
             for pod in pods.iter().filter(|pod| is_consumer(pod)) {
@@ -109,6 +119,34 @@ impl BuiltInDriver {
     }
 }
 
+/// Returns a Mounter with the status that the controller gives it on Kubernetes. It is not stored,
+/// as each change of a Mounter makes pods try again.
+pub fn with_status(mounter: &Mounter, pods: &[Arc<Pod>]) -> Mounter {
+    let volumes = driver::count_volumes(pods.iter().map(|it| &**it), mounter.name());
+    let observed_generation = mounter.metadata.generation;
+    let status = MounterStatus { observed_generation, valid: true, message: None, volumes };
+    Mounter { status: Some(status), ..mounter.clone() }
+}
+
+/// Returns the pods that are known to use a mounter pod's volume.
+pub fn consumers_of(store: &Store, mounter_pod: &Pod) -> Vec<Arc<Pod>> {
+    let ((_, named), shared) =
+        (driver::purpose(mounter_pod), driver::persistent_volume_of(mounter_pod));
+    let has_it = |pod: &Pod, volume: &Volume| {
+        let claim =
+            store.get::<PersistentVolumeClaim>(pod.namespace(), &claim_name(pod, volume)?)?;
+        Some(claim.spec.as_ref()?.volume_name.as_deref()? == shared?)
+    };
+    let mut pods = store.list::<Pod>();
+    pods.retain(|pod| {
+        pod.namespace() == named.namespace
+            && !has_finished(pod)
+            && (pod.name() == named.name
+                || spec_of(pod).volumes.iter().flatten().any(|it| has_it(pod, it) == Some(true)))
+    });
+    pods
+}
+
 struct LocalBackend {
     api: Arc<ApiServer>,
     forecast: Forecast,
@@ -133,6 +171,27 @@ impl Backend for LocalBackend {
         ready(readable.map(|()| self.api.store.get("", name))).boxed()
     }
 
+    fn changed_mounter<'a>(
+        &'a self,
+        name: &'a str,
+        known: Option<&'a MounterSpec>,
+    ) -> BoxFuture<'a, Arc<Mounter>> {
+        async move {
+            let mut changes = self.api.store.watch(&[Kind::Mounter]);
+            loop {
+                match self.api.store.get::<Mounter>("", name) {
+                    Some(mounter) if Some(&mounter.spec) != known => return mounter,
+                    _ => changes.next().await,
+                }
+            }
+        }
+        .boxed()
+    }
+
+    fn deletion_of(&self, volume: &Attributes) -> Deletion {
+        folders::deletion_of(&self.api.store, volume)
+    }
+
     fn create_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
         // A pod with such an owner is background work.
         pod.metadata.owner_references = Some(vec![OwnerReference {
@@ -150,7 +209,11 @@ impl Backend for LocalBackend {
             // A consumer that is stopping may still need a new utility, for its last writes.
             let is_consumer = mounter_consumers(&api.store);
             let has_consumer = || api.store.list::<Pod>().iter().any(|it| is_consumer(it));
-            ensure!(!api.is_closing() || has_consumer(), "the node is being taken down");
+            let has_deletion = || !folders::leaving_volumes(&api.store).is_empty();
+            ensure!(
+                !api.is_closing() || has_consumer() || has_deletion(),
+                "the node is being taken down"
+            );
             api.store.create(pod)
         })
     }
@@ -204,12 +267,13 @@ impl Backend for LocalBackend {
     }
 
     fn record(&self, Event { kind, consumer, message, .. }: Event<'_>) {
-        use EventKind::{Healed, MountFailed, Mounted, Refused, Responsive, Unmounted};
-        let key = Key::new(Kind::Pod, &consumer.namespace, &consumer.name);
+        use EventKind::{MountFailed, Mounted, Refused, Unmounted};
+        let of = if consumer.is_pod() { Kind::Pod } else { Kind::PersistentVolume };
+        let key = Key::new(of, &consumer.namespace, &consumer.name);
         match kind {
-            // The pod has the answer to its request.
+            // The caller has the answer to its request.
             Mounted(_) | Unmounted | Refused | MountFailed => tracing::debug!("{key}: {message}"),
-            Healed(_) | Responsive => {
+            _ if !kind.is_trouble() => {
                 report::notice(format_args!("{key}: {message}"));
                 self.api.events.normal(&key, kind.reason(), message);
             }

@@ -10,16 +10,17 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::api::{ContainerAccess, ContainerRequest, Details, Request};
-use super::api_server::ApiServer;
+use super::api_server::{ApiServer, Applied};
 use super::extra_mounts::ExtraMounts;
 use super::local_node::{LocalNode, Nodes};
-use super::object::{is_mounter_pod, owner_of};
+use super::object::{is_deleting, is_mounter_pod, owner_of};
 use super::pod::Workers;
 use super::reservations::{Reservations, Reserved};
 use super::teardown_order::TeardownOrder;
 use super::waits::{Step, Waits};
-use crate::driver;
+use super::{claims, mounters};
 use crate::manifest::kind_config::KindNode;
+use crate::manifest::mounter::Mounter;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::volume::{containers, spec_of};
 
@@ -61,7 +62,7 @@ impl RequestHandler {
         Ok(match request {
             Request::Nodes => to_value(self.nodes())?,
             Request::Apply { objects, dry_run } => {
-                let foreseen = objects.iter().map(|object| self.api.check_apply(object));
+                let foreseen = objects.iter().map(|object| self.check_apply(object));
                 let foreseen = foreseen.collect::<Result<Vec<_>>>()?;
                 let applied = objects.into_iter().map(|object| self.api.apply(object));
                 to_value(if dry_run { foreseen } else { applied.collect::<Result<_>>()? })?
@@ -80,6 +81,12 @@ impl RequestHandler {
         })
     }
 
+    fn check_apply(&self, object: &Object) -> Result<Applied> {
+        let applied = self.api.check_apply(object)?;
+        claims::check_growth(&self.api.store, object)?;
+        Ok(applied)
+    }
+
     fn nodes(&self) -> Vec<KindNode> {
         let describe = |node: &LocalNode| KindNode {
             labels: node.labels(),
@@ -90,7 +97,11 @@ impl RequestHandler {
     }
 
     fn list(&self, kinds: &[Kind]) -> Vec<Object> {
-        kinds.iter().flat_map(|&kind| self.api.store.objects(kind)).collect()
+        let with_status = |object: Object| match Mounter::from_object(&object) {
+            Some(mounter) => mounters::with_status(mounter, &self.api.store.list()).into(),
+            None => object,
+        };
+        kinds.iter().flat_map(|&kind| self.api.store.objects(kind)).map(with_status).collect()
     }
 
     fn describe(&self, key: &Key) -> Details {
@@ -148,11 +159,8 @@ impl RequestHandler {
             let Some(pod) = Pod::from_object(object).filter(|pod| is_mounter_pod(pod)) else {
                 return false;
             };
-            let (_, consumer) = driver::purpose(pod);
-            self.api
-                .store
-                .get::<Pod>(&consumer.namespace, &consumer.name)
-                .is_some_and(|it| goes(&it))
+            let consumers = mounters::consumers_of(&self.api.store, pod);
+            !consumers.is_empty() && consumers.iter().all(|it| goes(it) || is_deleting(&**it))
         };
         let mut own = Vec::from_iter(objects.iter().filter(|object| !goes_with_consumer(object)));
         // No `apply` undoes their deletion. If this is cut off, it must not leave them their users.

@@ -137,6 +137,7 @@ async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken
     let forecast = engine.forecast();
     announce(run);
     for object in &run.objects {
+        super::claims::check_growth(&engine.api().store, object)?;
         engine.api().apply(object.clone())?;
     }
     engine.start().await?;

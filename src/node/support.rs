@@ -343,6 +343,10 @@ impl Review {
                 self.ignore_if(has_any(&driver.spec.token_requests), "tokenRequests");
                 self.ignore_if(driver.spec.storage_capacity == Some(true), "storageCapacity");
             }
+            Object::Mounter(mounter) => {
+                let has_token = mounter.spec.service_account_token.is_some();
+                self.ignore_if(has_token, "service account tokens");
+            }
             Object::PersistentVolumeClaim(claim) => {
                 let class =
                     claim.spec.as_ref().and_then(|it| it.volume_attributes_class_name.as_ref());

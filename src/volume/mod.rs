@@ -33,7 +33,7 @@ pub use files::{KUBELET_DIR, NodeFiles};
 
 use crate::image::{self, Image, PullPolicy};
 use crate::linux::{mount, remove};
-use crate::manifest::{Key, Resource};
+use crate::manifest::{Key, Kind, Resource};
 use crate::state::Keep;
 use crate::store::Store;
 
@@ -169,6 +169,17 @@ impl Volumes {
             .as_ref()
             .map(|inline| inline.driver.clone())
             .or_else(|| Some(persistent()?.driver))
+    }
+
+    /// Returns the Secret that a CSI volume is published with.
+    pub fn publish_secret(&self, volume: &api::Volume) -> Option<Key> {
+        if let Some(inline) = &volume.csi {
+            let name = &inline.node_publish_secret_ref.as_ref()?.name;
+            return Some(Key::new(Kind::Secret, self.pod.namespace(), name));
+        }
+        let source = claim::bound_volume(self, volume).ok()?.spec.clone()?.csi?;
+        let secret = source.node_publish_secret_ref?;
+        Some(Key::new(Kind::Secret, &secret.namespace?, &secret.name?))
     }
 
     pub fn needs_republish(&self, volume: &api::Volume) -> bool {

@@ -111,6 +111,8 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
             ("MODE", text(&spec["mode"])),
             ("IMAGE", text(&spec["image"])),
             ("NAMESPACES", items(&spec["namespaces"]).map(text).collect::<Vec<_>>().join(",")),
+            ("VALID", text(&status["valid"])),
+            ("VOLUMES", count(&status["volumes"])),
         ],
         Kind::CSIDriver => vec![
             ("ATTACHREQUIRED", text(&spec["attachRequired"])),

@@ -9,6 +9,9 @@ service! {
     ControllerPublishVolume(ControllerPublishVolumeRequest) -> ControllerPublishVolumeResponse;
     ControllerUnpublishVolume(ControllerUnpublishVolumeRequest)
         -> ControllerUnpublishVolumeResponse;
+    ValidateVolumeCapabilities(ValidateVolumeCapabilitiesRequest)
+        -> ValidateVolumeCapabilitiesResponse;
+    ControllerExpandVolume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
     ControllerGetCapabilities(ControllerGetCapabilitiesRequest)
         -> ControllerGetCapabilitiesResponse;
 }
@@ -89,6 +92,30 @@ messages! {
 
     ControllerUnpublishVolumeResponse {}
 
+    ValidateVolumeCapabilitiesRequest {
+        #[prost(string, tag = 1)] volume_id: String,
+        #[prost(message, repeated, tag = 3)] volume_capabilities: Vec<VolumeCapability>,
+    }
+
+    ValidateVolumeCapabilitiesResponse {
+        #[prost(message, optional, tag = 1)] confirmed: Option<Confirmed>,
+        #[prost(string, tag = 2)] message: String,
+    }
+
+    Confirmed {
+        #[prost(message, repeated, tag = 2)] volume_capabilities: Vec<VolumeCapability>,
+    }
+
+    ControllerExpandVolumeRequest {
+        #[prost(string, tag = 1)] volume_id: String,
+        #[prost(message, optional, tag = 2)] capacity_range: Option<CapacityRange>,
+    }
+
+    ControllerExpandVolumeResponse {
+        #[prost(int64, tag = 1)] capacity_bytes: i64,
+        #[prost(bool, tag = 2)] node_expansion_required: bool,
+    }
+
     ControllerGetCapabilitiesRequest {}
 
     ControllerGetCapabilitiesResponse {
@@ -112,6 +139,7 @@ pub enum ControllerCapability {
     PublishUnpublishVolume = 2,
     CloneVolume = 7,
     PublishReadonly = 8,
+    ExpandVolume = 9,
     SingleNodeMultiWriter = 13,
 }
 

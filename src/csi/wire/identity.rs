@@ -24,9 +24,14 @@ messages! {
         #[prost(message, repeated, tag = 1)] capabilities: Vec<PluginCapabilityEntry>,
     }
 
-    /// One capability of a plugin. It has no `service` if it is about volume expansion.
+    /// One capability of a plugin. It has one of the two fields.
     PluginCapabilityEntry {
         #[prost(message, optional, tag = 1)] service: Option<PluginService>,
+        #[prost(message, optional, tag = 2)] volume_expansion: Option<VolumeExpansion>,
+    }
+
+    VolumeExpansion {
+        #[prost(int32, tag = 1)] r#type: i32,
     }
 
     PluginService {
@@ -53,7 +58,18 @@ impl FromIterator<PluginCapability> for GetPluginCapabilitiesResponse {
     fn from_iter<I: IntoIterator<Item = PluginCapability>>(offered: I) -> Self {
         let wrap = |kind: PluginCapability| PluginCapabilityEntry {
             service: Some(PluginService { r#type: kind.into() }),
+            volume_expansion: None,
         };
         Self { capabilities: offered.into_iter().map(wrap).collect() }
+    }
+}
+
+impl GetPluginCapabilitiesResponse {
+    pub fn of_a_controller_that_expands_online() -> Self {
+        const ONLINE: i32 = 1;
+        let mut offered = Self::from_iter([PluginCapability::ControllerService]);
+        let volume_expansion = Some(VolumeExpansion { r#type: ONLINE });
+        offered.capabilities.push(PluginCapabilityEntry { service: None, volume_expansion });
+        offered
     }
 }

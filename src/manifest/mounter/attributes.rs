@@ -42,7 +42,7 @@ pub struct Attributes {
 }
 
 /// How much of a provisioned volume may go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Deletion {
     Folder,
     /// Only its hold on its folder, as another PersistentVolume has that too.

@@ -2,6 +2,7 @@
 
 mod admission;
 pub mod attributes;
+pub mod classes;
 mod faults;
 
 use std::collections::BTreeMap;

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::alarms::Holdup;
 use super::teardown::Flush;
+use super::update::Keys;
 use super::{BACKOFF, Interruption, Service, State, Stop, VolumeTask};
 use crate::manifest::mounter::Mode;
 use crate::mounter::connections::{Connections, Server};
@@ -29,14 +30,15 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn adopt(&mut self) -> Result<ControlSocket, Stop> {
         if self.publications.find_bound().await {
             self.service = Service::Up { since: Instant::now() };
-            self.is_drain_due = self.spec.pre_unmount.is_some();
+            self.is_drain_due = self.hooks.pre_unmount.is_some();
         }
-        let Survey { mut control, connections, secrets, relay, is_flushing } =
+        let Survey { mut control, connections, credentials, is_outdated, relay, is_flushing } =
             self.survey().await?;
         if is_flushing {
             self.flush = Flush::Unreported(None);
         }
-        self.reporter.hide(&secrets);
+        self.reporter.hide(credentials.values());
+        self.keys = Keys::new(credentials, is_outdated);
         // A supervisor that is frozen must not keep a killed consumer for ever.
         self.alarms.set(Holdup::Outage);
         let hello = self.await_earlier_supervisor(&mut control).await;
@@ -62,7 +64,7 @@ impl<M: Mounts> VolumeTask<M> {
         if self.is_live_connection_served() {
             // A utility that has not replaced the dead mounts yet may not be ready to.
             let is_new = self.connections.borrow().dead().next().is_some();
-            let must_probe = is_new && self.spec.readiness_probe.is_some();
+            let must_probe = is_new && self.needs_own_mount_first();
             self.state = if must_probe { State::Probing } else { State::Attaching };
         } else {
             self.utility.tell(&Message::Kill);

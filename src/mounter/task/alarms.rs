@@ -1,16 +1,21 @@
 //! The timers that run while a volume's calls are held up. They are a task of their own, which tells
 //! the volume's task what has become due.
 
+use std::collections::BTreeSet;
 use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use crate::mounter::Kill;
+use crate::mounter::volume::Killed;
+use crate::mounter::{Kill, Launcher, Publication};
 
 /// How long calls go unanswered before the user is told.
 const UNRESPONSIVE: Duration = Duration::from_secs(15);
@@ -29,7 +34,7 @@ pub enum Holdup {
     Outage,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Alarm {
     /// It is time to see whether the utility still lives.
     Check,
@@ -39,14 +44,16 @@ pub enum Alarm {
     Responsive,
     /// The stall that began then has lasted for as long as the Mounter allows.
     Restart(Instant),
-    /// Calls keep killed consumers from ending, and have had all the time that they get.
-    Sever,
+    /// Calls may keep the killed consumer of this target from ending, and have had all their time.
+    Sever(PathBuf),
 }
 
 pub struct Limits {
-    pub restart_after: Option<Duration>,
+    pub launcher: Arc<dyn Launcher>,
     pub flush_wait: Duration,
-    pub killed: Box<dyn Fn() -> BoxFuture<'static, Kill> + Send + Sync>,
+    /// The publications that have not been withdrawn.
+    pub staying: watch::Receiver<Vec<Publication>>,
+    pub killed: Killed,
 }
 
 pub struct Alarms {
@@ -109,10 +116,11 @@ impl Limits {
     async fn follow(&self, holdup: Holdup, raise: &impl Fn(Alarm)) {
         let report = async {
             let Holdup::Stall(since) = holdup else { return };
-            sleep_until(since + self.restart_after.map_or(UNRESPONSIVE, |it| it.min(UNRESPONSIVE)))
+            let restart_after = self.launcher.hooks().restart_after;
+            sleep_until(since + restart_after.map_or(UNRESPONSIVE, |it| it.min(UNRESPONSIVE)))
                 .await;
             raise(Alarm::Unresponsive(since));
-            let Some(limit) = self.restart_after else { return };
+            let Some(limit) = restart_after else { return };
             sleep_until(since + limit).await;
             raise(Alarm::Restart(since));
         };
@@ -121,11 +129,20 @@ impl Limits {
                 return;
             }
             sleep(BRIEF).await;
-            // A utility that runs may be storing what a killed process had written.
-            let is_waited_for =
-                (self.killed)().await == Kill::AfterGrace || holdup != Holdup::Outage;
-            sleep(if is_waited_for { self.flush_wait } else { BRIEF }).await;
-            raise(Alarm::Sever);
+            let (mut staying, mut known) = (self.staying.clone(), BTreeSet::new());
+            let mut timers = FuturesUnordered::new();
+            loop {
+                for publication in &*staying.borrow_and_update() {
+                    if known.insert(publication.target.clone()) {
+                        timers.push(self.outlast(publication.clone(), holdup));
+                    }
+                }
+                tokio::select! {
+                    Some(target) = timers.next() => raise(Alarm::Sever(target)),
+                    Ok(()) = staying.changed() => {}
+                    else => return,
+                }
+            }
         };
         let check = async {
             if holdup == Holdup::None {
@@ -137,5 +154,14 @@ impl Limits {
             }
         };
         tokio::join!(report, sever, check, pending::<()>());
+    }
+
+    /// Waits until a consumer has been killed, and its calls have had their time.
+    async fn outlast(&self, publication: Publication, holdup: Holdup) -> PathBuf {
+        // A utility that runs may be storing what a killed process had written.
+        let is_waited_for =
+            (self.killed)(&publication).await == Kill::AfterGrace || holdup != Holdup::Outage;
+        sleep(if is_waited_for { self.flush_wait } else { BRIEF }).await;
+        publication.target
     }
 }

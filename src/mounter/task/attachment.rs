@@ -33,10 +33,11 @@ pub struct Gap {
 impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn attach(&mut self) -> Result<State, Interruption> {
         self.utility.tell(&Message::Served);
-        self.is_drain_due = self.spec.pre_unmount.is_some();
+        self.is_drain_due = self.hooks.pre_unmount.is_some();
         let is_kept = self.connections.borrow().exposed().is_some();
         self.connections.send_modify(Connections::expose);
         let has_dead = self.connections.borrow().dead().next().is_some();
+        self.is_updated = self.conclude_update().await;
         match self.service {
             Service::Pending => {
                 self.publications.bind_all(self.live_anchor()?, &self.reporter).await?;
@@ -107,7 +108,11 @@ impl<M: Mounts> VolumeTask<M> {
 
     fn report_healing(&self, outage: Duration, outcome: &str) {
         let rounded = humantime::format_duration(Duration::from_millis(outage.as_millis() as u64));
-        self.report(EventKind::Healed(outage), format!("healed after {rounded}; {outcome}"));
+        if self.is_updated {
+            self.report(EventKind::Updated, format!("updated within {rounded}; {outcome}"));
+        } else {
+            self.report(EventKind::Healed(outage), format!("healed after {rounded}; {outcome}"));
+        }
     }
 
     /// Says who is left with files of the connections that a remount has replaced, and the cure.

@@ -1,6 +1,5 @@
 //! A Mounter's `readinessProbe` and `preUnmount`. The supervisor runs them, within their limits.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -14,14 +13,12 @@ use crate::mounter::utility::{End, News};
 use crate::protocol::{Hook, Message};
 
 /// How much longer than its limits a hook's verdict is awaited. Only a frozen supervisor needs more.
-const MARGIN: Duration = Duration::from_secs(5);
+pub const MARGIN: Duration = Duration::from_secs(5);
 
 impl<M: Mounts> VolumeTask<M> {
     /// Repeats the readiness probe, if there is one, until it succeeds or has had its periods.
     pub(super) async fn await_readiness(&mut self) -> Result<(), Interruption> {
-        let Some(times) = self.spec.readiness_probe else { return Ok(()) };
-        let mounts = Arc::clone(&self.mounts);
-        self.during(mounts.probe_own_mount()).await??;
+        let Some(times) = self.hooks.readiness_probe else { return Ok(()) };
         self.utility.tell(&Message::Served);
         let probe = format!("the readinessProbe of Mounter {}", self.spec.mounter);
         self.reporter.waits_for(format_args!("{probe} has not succeeded yet"));
@@ -43,7 +40,6 @@ impl<M: Mounts> VolumeTask<M> {
             self.reporter.waits_for(format_args!("{probe} {how}"));
             self.during(sleep_until(began + period)).await?;
         }
-        self.relay.iter().for_each(|relay| relay.tell(&Message::GoOn));
         Ok(())
     }
 
@@ -55,12 +51,14 @@ impl<M: Mounts> VolumeTask<M> {
             }
             (Hook::PreUnmount, Ok(())) => self.is_drain_due = false,
             (Hook::PreUnmount, Err(how)) => self.report_missed_drain(&how),
+            // The last consumer has left meanwhile, and the whole volume is flushed.
+            (Hook::Departure, _) => {}
         }
     }
 
     /// Runs `preUnmount`, if it is due. Returns the utility's end, if that comes first.
     pub(super) async fn drain(&mut self) -> Option<End> {
-        let limit = self.spec.pre_unmount.filter(|_| self.is_drain_due)?;
+        let limit = self.hooks.pre_unmount.filter(|_| self.is_drain_due)?;
         self.utility.supervisor()?;
         let mounter = &self.spec.mounter;
         self.reporter.waits_for(format_args!("the preUnmount of Mounter {mounter} is running"));

@@ -7,6 +7,7 @@ mod adoption;
 mod alarms;
 mod attachment;
 mod dead;
+mod departure;
 mod hooks;
 mod publications;
 mod recovery;
@@ -15,6 +16,7 @@ mod reporter;
 mod serving;
 mod startup;
 mod teardown;
+mod update;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -33,18 +35,22 @@ use super::mounts::Mounts;
 use super::relay::Relay;
 use super::utility::{End, Generation, News, Utility};
 use super::volume::Request;
-use super::{EventKind, Health, Launcher, Origin, Settings, Volume, VolumeConfig, VolumeSpec};
+use super::{
+    EventKind, Health, Hooks, Launcher, Origin, Settings, Volume, VolumeConfig, VolumeSpec,
+};
 use crate::backoff::Backoff;
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
-use crate::protocol::Message;
+use crate::protocol::{Hook, Message};
 use alarms::{Alarms, Limits};
 use attachment::Gap;
 use dead::{DeadConnections, Notice};
+use departure::Departure;
 use publications::{Demand, Publications};
 use reporter::Reporter;
 use serving::sleep_until_any;
 use teardown::Flush;
+use update::{Keys, Planned};
 
 /// The pauses between attempts at a utility that fails, or at a step of the teardown.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
@@ -111,6 +117,8 @@ impl From<Error> for Interruption {
 
 struct VolumeTask<M: Mounts> {
     spec: VolumeSpec,
+    /// Those of the supervisor that is connected, or was last.
+    hooks: Hooks,
     settings: Settings,
     launcher: Arc<dyn Launcher>,
     mounts: Arc<M>,
@@ -148,6 +156,17 @@ struct VolumeTask<M: Mounts> {
     awaited_probe: Option<oneshot::Sender<Result<(), String>>>,
     /// Consumers have had the volume since its `preUnmount` last ran.
     is_drain_due: bool,
+    departure: Option<Departure>,
+    keys: Keys,
+    planned: Option<Planned>,
+    /// When the latest supervisor was asked for.
+    trial_began: Instant,
+    /// The supervisor has a definition that has been given up.
+    must_replace_supervisor: bool,
+    /// This outage has had a trial that failed.
+    is_rolled_back: bool,
+    /// The serving generation has brought an update.
+    is_updated: bool,
 }
 
 /// Starts a volume's task in the current span. `mounts` is given a view of its connections.
@@ -157,17 +176,23 @@ pub fn spawn<M: Mounts>(
     mounts: impl FnOnce(watch::Receiver<Connections<M::Anchor>>) -> M,
 ) -> Volume {
     let VolumeConfig { spec, origin, publications, launcher, observer, killed } = config;
-    let limits =
-        Limits { restart_after: spec.restart_after, flush_wait: settings.flush_wait, killed };
     let (health, handle_health) = watch::channel(match origin {
-        Origin::New { .. } => Health::Starting("it is being prepared".to_owned()),
+        Origin::New(_) => Health::Starting("it is being prepared".to_owned()),
         Origin::Existing => Health::Healing("the driver is taking it over".to_owned()),
     });
     let (handle_requests, requests) = mpsc::unbounded_channel();
     let connections = watch::Sender::new(Connections::default());
     let mounts = Arc::new(mounts(connections.subscribe()));
+    let publications = Publications::new(Arc::clone(&mounts), Arc::clone(&launcher), publications);
+    let limits = Limits {
+        launcher: Arc::clone(&launcher),
+        flush_wait: settings.flush_wait,
+        staying: publications.watch_staying(),
+        killed,
+    };
     let task = VolumeTask {
         spec,
+        hooks: launcher.hooks(),
         settings,
         launcher,
         reporter: Reporter::new(health, observer),
@@ -178,7 +203,7 @@ pub fn spawn<M: Mounts>(
         relay: None,
         last_generation: Generation::default(),
         dead: DeadConnections::new(Arc::clone(&mounts), connections.subscribe(), settings),
-        publications: Publications::new(Arc::clone(&mounts), publications),
+        publications,
         connections,
         mounts,
         alarms: Alarms::new(limits),
@@ -195,6 +220,13 @@ pub fn spawn<M: Mounts>(
         evictions: JoinSet::new(),
         awaited_probe: None,
         is_drain_due: false,
+        departure: None,
+        keys: Keys::default(),
+        planned: None,
+        trial_began: Instant::now(),
+        must_replace_supervisor: false,
+        is_rolled_back: false,
+        is_updated: false,
     };
     tokio::spawn(task.run(origin).in_current_span());
     Volume { requests: handle_requests, health: handle_health }
@@ -203,7 +235,7 @@ pub fn spawn<M: Mounts>(
 impl<M: Mounts> VolumeTask<M> {
     async fn run(mut self, origin: Origin) {
         let opened = match origin {
-            Origin::New { secrets } => self.prepare(secrets).await.map_err(Stop::NeverMounted),
+            Origin::New(credentials) => self.prepare(credentials).await.map_err(Stop::NeverMounted),
             Origin::Existing => self.adopt().await,
         };
         let stop = match opened {
@@ -257,17 +289,20 @@ impl<M: Mounts> VolumeTask<M> {
             let is_replacing = !is_pending
                 && matches!(self.state, State::Starting | State::Probing | State::Attaching);
             let patience =
-                self.spec.restart_after.filter(|_| is_replacing && self.cause_of_kill.is_none());
+                self.hooks.restart_after.filter(|_| is_replacing && self.cause_of_kill.is_none());
             let overstay = patience.map(|limit| self.started + limit);
+            let (kill_at, end_of_trial) =
+                (self.planned.as_ref().and_then(|it| it.kill_at), self.end_of_trial());
             // The supervisor comes after the host, so that it cannot keep a deletion waiting.
             tokio::select! {
                 biased;
-                Some(request) = self.requests.recv() => self.take_request(request).await,
+                Some(request) = self.requests.recv() => self.take_request(request).await?,
                 () = sleep_until(wanted_until + self.settings.abandon_after), if is_pending => {
                     let cause = anyhow!("given up, as nobody asks for it any more");
                     return Err(Interruption::Stop(Stop::NeverMounted(cause)));
                 }
                 alarm = self.alarms.next() => self.take_alarm(alarm)?,
+                result = departure::step_ends(&mut self.departure) => self.continue_departure(result).await,
                 notice = self.dead.notice() => self.take_notice(notice),
                 Some(eviction) = self.evictions.join_next() => {
                     eviction.iter().flatten().for_each(|reason| self.report(EventKind::Evicted, reason));
@@ -277,19 +312,32 @@ impl<M: Mounts> VolumeTask<M> {
                 news = self.utility.news() => self.take_news(news).await?,
                 done = &mut work => return Ok(done),
                 () = sleep_until_any(overstay) => self.kill_for_silence(self.started),
+                () = sleep_until_any(kill_at) => self.end_planned_wait(),
+                () = sleep_until_any(end_of_trial) => return Err(self.overlong_trial().into()),
             }
         }
     }
 
-    async fn take_request(&mut self, request: Request) {
-        self.publications.take(request, &self.reporter).await;
+    async fn take_request(&mut self, request: Request) -> Result<(), Interruption> {
+        match request {
+            Request::SetCredentials(credentials) => self.take_credentials(credentials).await,
+            Request::Restart { restart, reply } => self.take_restart(restart, reply),
+            Request::Abandon if self.service == Service::Pending => {
+                return Err(Interruption::Stop(Stop::Unwanted));
+            }
+            request => self.publications.take(request, &self.reporter).await,
+        }
         if self.publications.demand() == Demand::Withdrawn {
             self.reporter.set_health(Health::Stopping("it is being unmounted".to_owned()));
-        } else if self.reporter.is_serving()
+            return Ok(());
+        }
+        self.begin_departure();
+        if self.reporter.is_serving()
             && let Ok(anchor) = self.live_anchor()
         {
             self.publications.settle(anchor, &self.reporter).await;
         }
+        Ok(())
     }
 
     async fn take_news(&mut self, news: News) -> Result<(), Interruption> {
@@ -301,6 +349,7 @@ impl<M: Mounts> VolumeTask<M> {
             News::Device(id, device) => self.connections.send_modify(|it| it.hold(id, device)),
             News::Forked => self.kept_until = Instant::now() + LOOK_TIME,
             News::Stuck => self.free_utility().await,
+            News::Ran(Hook::Departure, verdict) => self.take_departure_verdict(verdict).await,
             News::Ran(hook, verdict) => self.take_verdict(hook, verdict),
             News::Ended(end) if self.is_mount_left_by(&end).await => {}
             News::Ended(end) => return Err(Interruption::Ended(end)),

@@ -5,21 +5,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::reporter::Reporter;
 use crate::log::OrLog;
 use crate::mounter::mounts::Mounts;
 use crate::mounter::volume::{Reply, Request};
-use crate::mounter::{Error, EventKind, Publication};
+use crate::mounter::{Error, EventKind, Launcher, Publication};
 
 /// Whether anybody wants the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Demand {
     /// Has the time until which a caller is known to wait for its first mount.
     WantedUntil(Instant),
-    /// Its last publication has been withdrawn. That one stays in the table, as it is unmounted
-    /// only after the flush.
+    /// Its last publication has been withdrawn. That one stays in the table, with those that were
+    /// leaving, as they are unmounted only after the flush.
     Withdrawn,
 }
 
@@ -34,26 +35,33 @@ struct Entry {
     binding: Binding,
     /// The callers who wait until it is bound and served.
     waiting: Vec<Reply>,
+    /// The callers who have withdrawn it. It stays until its writes are flushed.
+    withdrawn_by: Option<Vec<Reply>>,
+    is_killed: bool,
 }
 
 pub struct Publications<M> {
     mounts: Arc<M>,
+    launcher: Arc<dyn Launcher>,
     by_target: BTreeMap<PathBuf, Entry>,
+    staying: watch::Sender<Vec<Publication>>,
     demand: Demand,
-    /// The callers whom the volume's end answers.
-    waiting_for_end: Vec<Reply>,
+    /// Whether the live anchor has what a bind needs.
+    pub can_bind: bool,
     /// Whether nested mounts are to be noted once the volume is served.
     is_note_due: bool,
 }
 
 impl<M: Mounts> Publications<M> {
-    pub fn new(mounts: Arc<M>, wanted: Vec<Publication>) -> Self {
+    pub fn new(mounts: Arc<M>, launcher: Arc<dyn Launcher>, wanted: Vec<Publication>) -> Self {
         let demand = Demand::WantedUntil(Instant::now());
         let mut all = Self {
             mounts,
+            launcher,
             by_target: BTreeMap::new(),
+            staying: watch::Sender::default(),
             demand,
-            waiting_for_end: Vec::new(),
+            can_bind: false,
             is_note_due: false,
         };
         for publication in wanted {
@@ -73,6 +81,33 @@ impl<M: Mounts> Publications<M> {
     pub fn bound(&self) -> impl Iterator<Item = &Publication> {
         let bound = self.by_target.values().filter(|entry| entry.binding == Binding::Bound);
         bound.map(|entry| &entry.publication)
+    }
+
+    pub fn at(&self, target: &Path) -> Option<&Publication> {
+        self.by_target.get(target).map(|entry| &entry.publication)
+    }
+
+    pub fn watch_staying(&self) -> watch::Receiver<Vec<Publication>> {
+        self.staying.subscribe()
+    }
+
+    /// Returns the targets of those that have been withdrawn from a volume which others keep.
+    pub fn leaving(&self) -> Vec<PathBuf> {
+        let leaving = self.by_target.iter().filter(|(_, entry)| !entry.is_staying());
+        leaving
+            .filter(|_| self.demand != Demand::Withdrawn)
+            .map(|(target, _)| target.clone())
+            .collect()
+    }
+
+    /// Notes that a consumer has been killed. Returns false if it is leaving, and so has ended.
+    pub fn note_killed(&mut self, target: &Path) -> bool {
+        let entry = self.by_target.get_mut(target).filter(|entry| entry.is_staying());
+        entry.map(|entry| entry.is_killed = true).is_some()
+    }
+
+    pub fn are_all_killed(&self) -> bool {
+        self.by_target.values().all(|entry| entry.is_killed || !entry.is_staying())
     }
 
     /// Finds those that an earlier process has bound. Returns whether there is any.
@@ -100,13 +135,9 @@ impl<M: Mounts> Publications<M> {
             // A mount that is dead may have lost what was within it.
             Request::NoteNested { .. } => self.is_note_due = true,
             Request::Unpublish { target, reply } => {
-                let result = self.withdraw(&target, reporter).await;
-                if self.demand == Demand::Withdrawn {
-                    self.waiting_for_end.push(reply);
-                } else {
-                    answer([reply], &result);
-                }
+                self.withdraw(&target, Some(reply), reporter).await
             }
+            Request::SetCredentials(_) | Request::Restart { .. } | Request::Abandon => {}
         }
     }
 
@@ -121,7 +152,7 @@ impl<M: Mounts> Publications<M> {
     /// Makes the first binds of a volume. Any failure is that of the volume.
     pub async fn bind_all(&mut self, anchor: Arc<M::Anchor>, reporter: &Reporter) -> Result<()> {
         for entry in self.by_target.values_mut() {
-            entry.bind(&*self.mounts, &anchor, reporter).await?;
+            entry.bind(&*self.mounts, &*self.launcher, &anchor, reporter).await?;
         }
         Ok(())
     }
@@ -132,14 +163,16 @@ impl<M: Mounts> Publications<M> {
             self.note_nested(None);
         }
         let mut failed = Vec::new();
-        for (target, entry) in &mut self.by_target {
+        for (target, entry) in self.by_target.iter_mut().filter(|(_, entry)| entry.is_staying()) {
             let result = match entry.binding {
-                Binding::Requested { .. } => {
-                    entry.bind(&*self.mounts, &anchor, reporter).await.map_err(|error| {
+                Binding::Requested { .. } if !self.can_bind => continue,
+                Binding::Requested { .. } => entry
+                    .bind(&*self.mounts, &*self.launcher, &anchor, reporter)
+                    .await
+                    .map_err(|error| {
                         reporter.report([&entry.publication], EventKind::MountFailed, &error);
                         Error::Uncertain(reporter.mask(error))
-                    })
-                }
+                    }),
                 Binding::Bound if entry.waiting.is_empty() => continue,
                 Binding::Bound => match self.mounts.is_bound(target).await {
                     Ok(true) => Ok(()),
@@ -148,14 +181,13 @@ impl<M: Mounts> Publications<M> {
                 },
             };
             if entry.binding != Binding::Bound || result == Err(Error::Unmounted) {
+                entry.binding = Binding::Requested { since: Instant::now() };
                 failed.push(target.clone());
             }
             answer(entry.waiting.drain(..), &result);
         }
         for target in failed {
-            if let Err(error) = self.withdraw(&target, reporter).await {
-                tracing::warn!("cannot withdraw {}: {error:?}", target.display());
-            }
+            self.withdraw(&target, None, reporter).await;
         }
     }
 
@@ -164,44 +196,76 @@ impl<M: Mounts> Publications<M> {
             publication,
             binding: Binding::Requested { since: Instant::now() },
             waiting: Vec::new(),
+            withdrawn_by: None,
+            is_killed: false,
         });
         entry.waiting.retain(|earlier| !earlier.is_closed());
         entry.waiting.extend(reply);
         self.announce_consumers();
     }
 
-    async fn withdraw(&mut self, target: &Path, reporter: &Reporter) -> Result<(), Error> {
-        if !self.by_target.contains_key(target) {
-            return Ok(());
-        }
-        if self.by_target.len() == 1 {
+    async fn withdraw(&mut self, target: &Path, reply: Option<Reply>, reporter: &Reporter) {
+        let Some(entry) = self.by_target.get_mut(target) else { return answer(reply, &Ok(())) };
+        let callers = entry.withdrawn_by.get_or_insert_default();
+        callers.retain(|earlier| !earlier.is_closed());
+        callers.extend(reply);
+        let may_have_written =
+            entry.binding == Binding::Bound && !entry.publication.restrictions.read_only;
+        if !self.by_target.values().any(Entry::is_staying) {
             self.demand = Demand::Withdrawn;
-            return Ok(());
-        }
-        self.mounts.unbind(target).await.map_err(|error| Error::Uncertain(reporter.mask(error)))?;
-        if let Some(Entry { publication, binding, waiting }) = self.by_target.remove(target) {
-            answer(waiting, &Err(Error::Unmounted));
-            if binding == Binding::Bound {
-                reporter.report([&publication], EventKind::Unmounted, "unmounted");
-            }
+        } else if !may_have_written {
+            self.remove(target, reporter).await;
         }
         self.announce_consumers();
-        Ok(())
+    }
+
+    /// Unmounts a publication that has been withdrawn. If that fails, it stays as if it had not been.
+    pub async fn remove(&mut self, target: &Path, reporter: &Reporter) {
+        let removed = async {
+            self.mounts.unbind(target).await?;
+            self.launcher.record_publication(target, false).await
+        };
+        let result = removed.await.map_err(|error| Error::Uncertain(reporter.mask(error)));
+        let callers = self.by_target.get_mut(target).and_then(|entry| entry.withdrawn_by.take());
+        if result.is_ok()
+            && let Some(entry) = self.by_target.remove(target)
+        {
+            answer(entry.waiting, &Err(Error::Unmounted));
+            if entry.binding == Binding::Bound {
+                reporter.report([&entry.publication], EventKind::Unmounted, "unmounted");
+            }
+        }
+        answer(callers.unwrap_or_default(), &result);
+        self.announce_consumers();
+    }
+
+    pub async fn remove_leaving(&mut self, reporter: &Reporter) {
+        for target in self.leaving() {
+            self.remove(&target, reporter).await;
+        }
     }
 
     fn announce_consumers(&self) {
         self.mounts.set_consumers(self.all().map(|it| it.consumer.clone()).collect());
+        let staying = self.by_target.values().filter(|entry| entry.is_staying());
+        self.staying.send_replace(staying.map(|entry| entry.publication.clone()).collect());
     }
 }
 
 impl Entry {
+    fn is_staying(&self) -> bool {
+        self.withdrawn_by.is_none()
+    }
+
     async fn bind<M: Mounts>(
         &mut self,
         mounts: &M,
+        launcher: &dyn Launcher,
         anchor: &Arc<M::Anchor>,
         reporter: &Reporter,
     ) -> Result<()> {
         if let Binding::Requested { since } = self.binding {
+            launcher.record_publication(&self.publication.target, true).await?;
             mounts.bind(Arc::clone(anchor), &self.publication).await?;
             self.binding = Binding::Bound;
             reporter.report([&self.publication], EventKind::Mounted(since.elapsed()), "mounted");
@@ -210,7 +274,7 @@ impl Entry {
     }
 }
 
-fn answer(callers: impl IntoIterator<Item = Reply>, result: &Result<(), Error>) {
+pub fn answer(callers: impl IntoIterator<Item = Reply>, result: &Result<(), Error>) {
     for caller in callers {
         // A caller whose deadline has passed asks again.
         let _ = caller.send(result.clone());

@@ -1,5 +1,6 @@
 //! What follows a failed step or the utility's end: a new start, a pause, or the volume's end.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::{Error, anyhow};
@@ -50,6 +51,12 @@ impl<M: Mounts> VolumeTask<M> {
         };
         match self.service {
             Service::Pending => Err(Stop::NeverMounted(cause)),
+            Service::Up { .. } if self.planned.is_some() => {
+                self.begin_outage("it is being updated").await;
+                self.planned.iter_mut().for_each(|planned| planned.kill_at = None);
+                self.backoff.reset();
+                Ok(State::Launching)
+            }
             Service::Up { since } => {
                 self.interrupt(&cause).await;
                 self.note_end(since.elapsed(), &cause);
@@ -65,6 +72,9 @@ impl<M: Mounts> VolumeTask<M> {
             Service::Down { .. } => {
                 self.lose_utility().await;
                 self.reporter.waits_for(&cause);
+                if self.roll_back(&cause).await {
+                    return Ok(State::Launching);
+                }
                 self.report(EventKind::HealingFailed, &cause);
                 Ok(State::Pausing { until: Instant::now() + self.backoff.next() })
             }
@@ -82,13 +92,17 @@ impl<M: Mounts> VolumeTask<M> {
         self.instability = instability;
     }
 
-    /// Begins an outage.
+    /// Begins an outage that nobody has asked for.
     pub(super) async fn interrupt(&mut self, cause: &Error) {
+        self.begin_outage(cause).await;
+        self.report(EventKind::Interrupted, cause);
+    }
+
+    async fn begin_outage(&mut self, cause: impl Display) {
         self.service = Service::Down { since: Instant::now() };
         self.reporter.set_health(Health::Healing(self.reporter.mask(cause)));
         self.alarms.set(Holdup::Outage);
         self.lose_utility().await;
-        self.report(EventKind::Interrupted, cause);
     }
 
     pub(super) fn explain(&self, end: End) -> Error {

@@ -39,7 +39,7 @@ impl<M: Mounts> VolumeTask<M> {
         // The supervisor comes first, so that the relay never has a utility whose end it would miss.
         supervisor.send_device(&Message::Lifeline(link.inode), &link.supervisor_lifeline)?;
         let relay = self.relay.as_ref().context("the relay has gone")?;
-        if self.spec.readiness_probe.is_some() {
+        if self.needs_own_mount_first() {
             relay.tell(&Message::HoldBack);
         }
         relay.link(self.last_generation, &link)?;
@@ -72,11 +72,15 @@ impl<M: Mounts> VolumeTask<M> {
 
     pub(super) async fn take_relay_news(&mut self, news: RelayNews) -> Result<(), Interruption> {
         let (running, mounter) = (self.utility.generation(), &self.spec.mounter);
+        let is_on_trial = self.is_on_trial();
         match news {
             RelayNews::Lost(what) => self.report(EventKind::FileLost, what),
             RelayNews::Overdue => self.take_notice(Notice::Overdue),
             RelayNews::Failed(generation, why) if Some(generation) == running => {
                 return Err(anyhow!(why).into());
+            }
+            RelayNews::Unfit(generation, why) if Some(generation) == running && is_on_trial => {
+                return Err(anyhow!("it cannot take over the open files: {why}").into());
             }
             RelayNews::Unfit(generation, why) if Some(generation) == running => {
                 let outcome = match self.service {

@@ -35,6 +35,10 @@ impl Reporter {
         self.health.send_replace(health);
     }
 
+    pub fn health(&self) -> Health {
+        self.health.borrow().clone()
+    }
+
     pub fn is_serving(&self) -> bool {
         matches!(*self.health.borrow(), Health::Serving | Health::Impaired(_))
     }

@@ -1,16 +1,19 @@
 //! Serving: watching the utility, and finishing a healing that has left something.
 
 use std::future::pending;
+use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::alarms::{self, Alarm, Holdup};
 use super::publications::Demand;
-use super::{Interruption, State, Stop, VolumeTask};
+use super::{BACKOFF, Interruption, State, Stop, VolumeTask};
 use crate::mounter::control::{ControlSocket, MountRequest};
 use crate::mounter::mounts::Mounts;
 use crate::mounter::{EventKind, Health};
@@ -23,6 +26,8 @@ enum Due {
     Retry,
     /// The utility has lasted long enough to end a crash loop.
     Proof,
+    /// New publications can be bound.
+    Binds,
 }
 
 impl<M: Mounts> VolumeTask<M> {
@@ -32,6 +37,8 @@ impl<M: Mounts> VolumeTask<M> {
     ) -> Result<State, Interruption> {
         self.alarms.set(Holdup::None);
         self.stall = None;
+        self.publications.can_bind = false;
+        let mut opening = pin!(open_sub_dir(Arc::clone(&self.mounts), self.live_anchor()?).fuse());
         if self.publications.demand() != Demand::Withdrawn {
             self.show_health();
             self.publications.settle(self.live_anchor()?, &self.reporter).await;
@@ -51,12 +58,17 @@ impl<M: Mounts> VolumeTask<M> {
                     request = control.next_mount_request() => Due::Request(request),
                     () = sleep_until_any(retry) => Due::Retry,
                     () = sleep_until_any(proven_at) => Due::Proof,
+                    () = &mut opening => Due::Binds,
                 }
             };
             match self.during(next).await? {
                 Due::Request(request) => request?.refuse("the volume is mounted already"),
                 Due::Retry => drop(self.close_gap().await?),
                 Due::Proof => self.instability = None,
+                Due::Binds => {
+                    self.publications.can_bind = true;
+                    self.publications.settle(self.live_anchor()?, &self.reporter).await;
+                }
             }
             self.show_health();
         }
@@ -72,11 +84,11 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) fn take_alarm(&mut self, alarm: Alarm) -> Result<(), Interruption> {
         let mounter = &self.spec.mounter;
         match alarm {
-            Alarm::Sever => return Err(Interruption::Stop(Stop::Deserted)),
+            Alarm::Sever(target) => return self.free_killed_consumer(&target),
             Alarm::Check => self.utility.tell(&Message::Check),
             _ if self.state != State::Serving => {}
             Alarm::Unresponsive(since) => {
-                let outlook = match self.spec.restart_after {
+                let outlook = match self.hooks.restart_after {
                     Some(limit) => {
                         format!("it is restarted after {}", humantime::format_duration(limit))
                     }
@@ -103,6 +115,25 @@ impl<M: Mounts> VolumeTask<M> {
         Ok(())
     }
 
+    /// Lets a killed consumer end, which calls without an answer keep from it.
+    fn free_killed_consumer(&mut self, target: &Path) -> Result<(), Interruption> {
+        if !self.publications.note_killed(target) {
+            return Ok(());
+        }
+        if self.publications.are_all_killed() {
+            return Err(Interruption::Stop(Stop::Deserted));
+        }
+        // A relay answers the calls of the dying, and in an outage calls fail by themselves.
+        if self.state == State::Serving && self.relay.is_none() {
+            let cause = "a pod that shares the volume has been killed, and could not end while \
+                         calls had no answer";
+            self.report(EventKind::FlushCutShort, format!("writes may be lost: {cause}"));
+            self.utility.tell(&Message::Kill);
+            self.cause_of_kill = Some(cause.to_owned());
+        }
+        Ok(())
+    }
+
     /// Kills a utility that has been silent for as long as its Mounter allows. Its end is then
     /// healed as any other.
     pub(super) fn kill_for_silence(&mut self, since: Instant) {
@@ -111,6 +142,16 @@ impl<M: Mounts> VolumeTask<M> {
         self.cause_of_kill = Some(format!(
             "the utility of Mounter {mounter} did not answer for {lasted}, so it is restarted"
         ));
+    }
+}
+
+/// Opens the volume's folder in the store. That takes time only in a volume that has been adopted,
+/// which is served meanwhile.
+async fn open_sub_dir<M: Mounts>(mounts: Arc<M>, anchor: Arc<M::Anchor>) {
+    let mut backoff = BACKOFF;
+    while let Err(error) = mounts.open_sub_dir(Arc::clone(&anchor)).await {
+        tracing::warn!("no further pod can get the volume: {error:#}");
+        backoff.sleep().await;
     }
 }
 

@@ -6,29 +6,28 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::alarms::Holdup;
-use super::teardown::Flush;
+use super::teardown::{Flush, STOP_TIME};
+use super::update::Keys;
 use super::{Interruption, Service, State, VolumeTask};
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
-use crate::mounter::Progress;
 use crate::mounter::connections::ConnectionId;
 use crate::mounter::control::{ControlSocket, Hello};
 use crate::mounter::mounts::Mounts;
 use crate::mounter::utility::{End, Utility};
+use crate::mounter::{Credentials, Progress};
 use crate::protocol::Message;
 
 impl<M: Mounts> VolumeTask<M> {
     /// Makes a new volume's folder. This is the state Preparing.
-    pub(super) async fn prepare(
-        &mut self,
-        secrets: BTreeMap<String, String>,
-    ) -> Result<ControlSocket> {
-        self.reporter.hide(secrets.values());
+    pub(super) async fn prepare(&mut self, credentials: Credentials) -> Result<ControlSocket> {
+        self.reporter.hide(credentials.values());
+        self.keys = Keys::new(credentials.clone(), false);
         self.launcher.record().await?;
-        self.mounts.prepare(secrets).await
+        self.mounts.prepare(credentials).await
     }
 
     /// Takes on a supervisor, and gives it the descriptors to hold. Returns those that it held.
@@ -41,6 +40,7 @@ impl<M: Mounts> VolumeTask<M> {
             let sent = supervisor.send_device(&Message::Hold(id.0), device);
             sent.or_debug("give a descriptor to the supervisor");
         }
+        self.hooks = self.launcher.hooks();
         self.evictions.spawn(self.launcher.eviction());
         self.last_generation = self.last_generation.max(running.unwrap_or_default());
         self.utility = match running {
@@ -55,6 +55,10 @@ impl<M: Mounts> VolumeTask<M> {
         control: &mut ControlSocket,
     ) -> Result<State, Interruption> {
         match &self.utility {
+            Utility::Idle { .. } if self.must_replace_supervisor => {
+                self.utility = Utility::NoSupervisor;
+                Ok(State::Launching)
+            }
             Utility::NoSupervisor => {
                 let hello = self.replace_supervisor(control).await?;
                 self.greet(hello);
@@ -72,6 +76,7 @@ impl<M: Mounts> VolumeTask<M> {
                 // A volume that has been withdrawn meanwhile gets no new utility.
                 self.during(async {}).await?;
                 self.mounts.clear_utility_mount().await?;
+                self.hand_over_credentials().await?;
                 while control.mount_requests.try_recv().is_ok() {}
                 let generation = self.last_generation.next();
                 if self.spec.is_relayed() {
@@ -97,10 +102,19 @@ impl<M: Mounts> VolumeTask<M> {
     ) -> Result<Hello, Interruption> {
         let launcher = Arc::clone(&self.launcher);
         self.report_missed_drain("was not run, as the utility's pod has ended");
+        self.take_departure_verdict(Ok(())).await;
         self.free_utility().await;
         self.during(launcher.stop()).await??;
+        if self.must_replace_supervisor {
+            // It would call again, and be taken for its successor.
+            self.during(timeout(STOP_TIME, launcher.stopped()))
+                .await?
+                .or_debug("see a supervisor go");
+            self.must_replace_supervisor = false;
+        }
         while control.hellos.try_recv().is_ok() {}
         let launching = launcher.launch();
+        self.trial_began = Instant::now();
         self.reporter.waits_for(format_args!("{} has not started yet", launcher.describe()));
         self.during(launching).await??;
         let (place, mut known) = (launcher.describe(), None);
@@ -165,7 +179,14 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     pub(super) async fn probe(&mut self) -> Result<State, Interruption> {
-        self.await_readiness().await?;
+        if self.needs_own_mount_first() {
+            let mounts = Arc::clone(&self.mounts);
+            self.during(mounts.probe_own_mount()).await??;
+            self.await_readiness().await?;
+            // A store may keep no empty folder, so each generation has to be told of it.
+            self.during(mounts.make_sub_dir()).await??;
+            self.relay.iter().for_each(|relay| relay.tell(&Message::GoOn));
+        }
         if let Some(relay) = &self.relay {
             self.during(relay.taken_over_by(self.last_generation)).await?;
             // The relay has asked the utility itself, and the kernel knows the root already.
@@ -174,7 +195,13 @@ impl<M: Mounts> VolumeTask<M> {
             }
         }
         let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor()?);
-        self.during(mounts.probe(anchor)).await??;
+        self.during(mounts.probe(Arc::clone(&anchor))).await??;
+        self.during(mounts.open_sub_dir(anchor)).await??;
         Ok(State::Attaching)
+    }
+
+    /// Tells whether a generation has to do something before it gets an application's call.
+    pub(super) fn needs_own_mount_first(&self) -> bool {
+        self.hooks.readiness_probe.is_some() || self.spec.sub_dir.is_some()
     }
 }

@@ -16,7 +16,7 @@ use super::reporter::Reporter;
 use super::{BACKOFF, Service, State, VolumeTask};
 use crate::log::OrLog;
 use crate::mounter::connections::{Connections, Server};
-use crate::mounter::mounts::Mounts;
+use crate::mounter::mounts::{Closes, Mounts};
 use crate::mounter::relay::LastWords;
 use crate::mounter::utility::{End, Utility};
 use crate::mounter::{EventKind, Health};
@@ -24,7 +24,7 @@ use crate::protocol::Message;
 
 /// How long the supervisor gets to go. The next volume's utility must not meet this one, but
 /// something like a finalizer on its pod must not keep the volume for ever.
-const STOP_TIME: Duration = Duration::from_secs(30);
+pub const STOP_TIME: Duration = Duration::from_secs(30);
 /// The same, once its utility has been killed. That does nothing more, even if it cannot end.
 const STOP_TIME_AFTER_KILL: Duration = Duration::from_secs(2);
 
@@ -51,10 +51,13 @@ impl<M: Mounts> VolumeTask<M> {
         abort();
         self.utility.tell(&Message::Kill);
         self.close_connections();
+        self.departure = None;
+        self.publications.remove_leaving(&self.reporter).await;
         while self.publications.demand() != Demand::Withdrawn
             && let Some(request) = self.requests.recv().await
         {
             self.publications.take(request, &self.reporter).await;
+            self.publications.remove_leaving(&self.reporter).await;
         }
     }
 
@@ -62,6 +65,7 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn tear_down(&mut self) {
         self.reporter.set_health(Health::Stopping("the utility is flushing".to_owned()));
         self.alarms.set(Holdup::None);
+        self.departure = None;
         let is_severed = matches!(self.flush, Flush::GivenUp);
         let stop_time = if is_severed { STOP_TIME_AFTER_KILL } else { STOP_TIME };
         let may_hold_data = self.may_hold_data().await;
@@ -180,9 +184,10 @@ impl<M: Mounts> VolumeTask<M> {
     fn sync(&self, is_needed: bool) -> impl Future<Output = Result<()>> + use<M> {
         let (mounts, anchor) = (Arc::clone(&self.mounts), self.live_anchor().ok());
         let anchor = anchor.filter(|_| is_needed);
+        let closes = if self.hooks.pre_unmount.is_some() { Closes::All } else { Closes::None };
         async move {
             let Some(anchor) = anchor else { return Ok(()) };
-            mounts.flush(anchor).await.context("cannot write the kernel's cache back")
+            mounts.flush(anchor, closes).await.context("cannot write the kernel's cache back")
         }
     }
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,10 +19,12 @@ use super::fake_relay::FakeRelay;
 use crate::manifest::mounter::{Healing, Mode, ProbeTimes};
 use crate::mounter::connections::ConnectionId;
 use crate::mounter::control::{ControlSocket, Peer, Received, Transport};
-use crate::mounter::{EventKind, Kill, Launcher, Progress};
+use crate::mounter::{Credentials, EventKind, Hooks, Kill, Launcher, Progress};
 use crate::protocol::{Hook, Message};
 
 pub const SECRET: &str = "hunter2";
+/// A Secret with which the utility exits.
+pub const WRONG: &str = "revoked";
 /// How long each act takes, so that events can come in between.
 pub const STEP: Duration = Duration::from_millis(1);
 
@@ -82,6 +84,18 @@ pub struct World {
     pub is_flushing: bool,
     pub aborted: BTreeSet<ConnectionId>,
     pub kill: Option<Kill>,
+    /// The targets whose consumers `kill` spares.
+    pub spared: BTreeSet<PathBuf>,
+    pub recorded_targets: BTreeSet<PathBuf>,
+    pub credentials: Credentials,
+    pub is_outdated: bool,
+    /// What the last utility was started with.
+    pub started_with: Credentials,
+    /// The definition that the next supervisor gets, with what is wrong with it.
+    pub offer: Option<Option<Fault>>,
+    /// The definition on trial, in the same way.
+    pub trial: Option<Option<Fault>>,
+    pub updates: u32,
     pub events: Vec<(PathBuf, EventKind, String)>,
     pub has_utility_mount: bool,
     callers: Option<mpsc::UnboundedSender<Peer>>,
@@ -105,7 +119,7 @@ pub fn device() -> OwnedFd {
 
 impl World {
     pub fn has(&self, fault: Fault) -> bool {
-        self.faults.contains(&fault)
+        self.faults.contains(&fault) || self.trial == Some(Some(fault))
     }
 
     pub fn tell_core(&self, message: Message, device: Option<OwnedFd>) {
@@ -135,9 +149,10 @@ impl World {
 }
 
 impl Fake {
-    pub async fn killed(self) -> Kill {
+    pub async fn killed(self, target: PathBuf) -> Kill {
         loop {
-            if let Some(kill) = self.0.lock().kill {
+            let is_spared = self.0.lock().spared.contains(&target);
+            if let Some(kill) = self.0.lock().kill.filter(|_| !is_spared) {
                 return kill;
             }
             sleep(100 * STEP).await;
@@ -194,7 +209,8 @@ impl Fake {
         assert_eq!(world.running(), None, "two generations would run at once");
         world.starts += 1;
         world.supervisor.as_mut().unwrap().running = Some(generation);
-        if world.has(Fault::UtilityExits) {
+        world.started_with = world.credentials.clone();
+        if world.has(Fault::UtilityExits) || world.credentials.secrets["key"] == WRONG {
             world.end_utility(1 << 8);
         } else if world.has(Fault::UtilityNeverMounts) {
             world.tell_core(Message::Output(format!("logging in with {SECRET}")), None);
@@ -230,6 +246,9 @@ impl Transport for Call {
             Message::Start(generation) => self.fake.start_utility(world, generation),
             Message::Finish => supervisor.is_finishing = true,
             Message::Kill => world.end_utility(libc::SIGKILL),
+            Message::Terminate if !world.faults.contains(&Fault::FlushHangs) => {
+                world.end_utility(0)
+            }
             Message::Check if world.faults.contains(&Fault::DiesInOwnMount) => {
                 world.tell_core(Message::Stuck, None);
             }
@@ -270,10 +289,44 @@ impl Launcher for Fake {
         .boxed()
     }
 
+    fn record_publication<'a>(
+        &'a self,
+        target: &'a Path,
+        may_be_bound: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        self.act(move |world| {
+            assert!(may_be_bound || !world.binds.contains_key(target), "a bind loses its record");
+            world.recorded_targets.retain(|it| it != target);
+            world.recorded_targets.extend(may_be_bound.then(|| target.to_owned()));
+            Ok(())
+        })
+        .boxed()
+    }
+
+    fn hooks(&self) -> Hooks {
+        let world = self.0.lock();
+        let (readiness_probe, pre_unmount) = world.hooks;
+        Hooks { restart_after: world.restart_after, readiness_probe, pre_unmount }
+    }
+
+    fn is_on_trial(&self) -> bool {
+        self.0.lock().trial.is_some()
+    }
+
+    fn end_trial(&self, has_served: bool) -> BoxFuture<'_, Result<()>> {
+        self.act(move |world| {
+            world.trial = None;
+            world.updates += u32::from(has_served);
+            Ok(())
+        })
+        .boxed()
+    }
+
     fn launch(&self) -> BoxFuture<'_, Result<()>> {
         self.act(|world| {
             assert!(world.supervisor.is_none(), "two supervisors would run at once");
             world.launches += 1;
+            world.trial = world.offer.take().or(world.trial);
             ensure!(!world.has(Fault::LaunchFails), "the API is away");
             if !world.has(Fault::SupervisorIsLost) {
                 world.supervisor = Some(Supervisor::default());

@@ -1,6 +1,5 @@
 //! A pretended kernel. It fails the test when the core asks for something unsafe.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -10,13 +9,13 @@ use anyhow::{Result, ensure};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::fake::{Fake, Fault, SECRET, STEP, World, device};
+use super::fake::{Fake, Fault, STEP, World, device};
 use crate::linux::process::Process;
-use crate::mounter::Publication;
 use crate::mounter::connections::{Connection, ConnectionId, Connections, Server};
 use crate::mounter::control::{ControlSocket, Peer};
-use crate::mounter::mounts::{Breaker, Mounts, Remounted, Survey, Work};
+use crate::mounter::mounts::{Breaker, Closes, Mounts, Remounted, Survey, Work};
 use crate::mounter::relay::Link;
+use crate::mounter::{Credentials, Publication};
 
 /// Its anchors are their connections' ids.
 pub struct FakeMounts {
@@ -49,26 +48,42 @@ fn connection(world: &World, id: ConnectionId) -> Connection<ConnectionId> {
 impl Mounts for FakeMounts {
     type Anchor = ConnectionId;
 
-    async fn prepare(&self, _: BTreeMap<String, String>) -> Result<ControlSocket> {
+    async fn prepare(&self, credentials: Credentials) -> Result<ControlSocket> {
         let prepare = |world: &mut World| {
             assert!(world.is_recorded, "the intent has to be on disk before the act");
-            world.is_prepared = true;
+            (world.is_prepared, world.credentials) = (true, credentials);
             world.is_unmounted = false;
             Ok(self.fake.listen(world))
         };
         self.fake.act(prepare).await
     }
 
+    async fn write_credentials(&self, credentials: Credentials, is_outdated: bool) -> Result<()> {
+        let write = |world: &mut World| {
+            (world.credentials, world.is_outdated) = (credentials, is_outdated);
+            Ok(())
+        };
+        self.fake.act(write).await
+    }
+
+    async fn make_sub_dir(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn open_sub_dir(&self, _: Arc<ConnectionId>) -> Result<()> {
+        Ok(())
+    }
+
     async fn survey(&self) -> Result<Option<Survey<ConnectionId>>> {
         let survey = |world: &mut World| {
             ensure!(!world.has(Fault::SurveyFails), "too many open files");
             let connections = world.anchors.iter().map(|&id| connection(world, id)).collect();
-            let secrets = vec![SECRET.to_owned()];
             let is_prepared = world.is_prepared;
             Ok(is_prepared.then(|| Survey {
                 control: self.fake.listen(world),
                 connections,
-                secrets,
+                credentials: world.credentials.clone(),
+                is_outdated: world.is_outdated,
                 relay: self.fake.call_relay(world),
                 is_flushing: world.is_flushing,
             }))
@@ -141,7 +156,7 @@ impl Mounts for FakeMounts {
         Ok(())
     }
 
-    async fn flush(&self, _: Arc<ConnectionId>) -> Result<()> {
+    async fn flush(&self, _: Arc<ConnectionId>, _: Closes) -> Result<()> {
         let flush = |world: &mut World| {
             assert!(world.running().is_none() || !world.is_unmounted, "the flush comes too late");
             world.was_flushed = true;
@@ -178,6 +193,7 @@ impl Mounts for FakeMounts {
     async fn bind(&self, anchor: Arc<ConnectionId>, publication: &Publication) -> Result<()> {
         let bind = |world: &mut World| {
             ensure!(!world.has(Fault::BindFails), "no space left");
+            assert!(world.recorded_targets.contains(&publication.target), "a bind has no record");
             let earlier = world.binds.insert(publication.target.clone(), *anchor);
             assert_eq!(earlier, None, "a target is mounted twice");
             Ok(())

@@ -22,7 +22,7 @@ fn hosts() -> impl Iterator<Item = Host> {
     })
 }
 
-fn serving() -> impl Iterator<Item = Host> {
+pub fn serving() -> impl Iterator<Item = Host> {
     hosts().map(|mut host| {
         assert_eq!(host.publish("a"), Ok(()));
         host.world().events.clear();

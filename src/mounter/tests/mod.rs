@@ -8,6 +8,8 @@ mod hooks;
 mod random;
 mod relayed;
 mod scenarios;
+mod sharing;
+mod updates;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +19,10 @@ use parking_lot::MutexGuard;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep};
 
-use super::{Error, Health, Origin, Publication, Settings, Volume, VolumeConfig, VolumeSpec, task};
+use super::{
+    Credentials, Error, Health, Origin, Publication, Settings, Volume, VolumeConfig, VolumeSpec,
+    task,
+};
 use crate::manifest::mounter::{Healing, Mode};
 use fake::{Fake, SECRET, World};
 use fake_mounts::FakeMounts;
@@ -50,6 +55,10 @@ fn new_process() -> Runtime {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }
 
+fn key(value: &str) -> Credentials {
+    Credentials { secrets: [("key".into(), value.into())].into(), token: None }
+}
+
 fn publication(target: &str) -> Publication {
     Publication { target: target.into(), consumer: target.into(), restrictions: Default::default() }
 }
@@ -76,24 +85,21 @@ impl Host {
     fn open(&mut self, origin: Origin) {
         let (fake, mode) = (self.fake.clone(), self.world().mode);
         let healing = self.world().healing;
-        let (restart_after, host) = (self.world().restart_after, self.fake.clone());
-        let (readiness_probe, pre_unmount) = self.world().hooks;
+        let host = self.fake.clone();
         let config = VolumeConfig {
             spec: VolumeSpec {
                 mounter: "m".into(),
                 mode,
                 healing,
                 writes_stored_by: None,
-                restart_after,
-                readiness_probe,
-                pre_unmount,
+                sub_dir: None,
                 user: 0,
                 restrictions: Default::default(),
             },
             origin,
             publications: self.targets.iter().map(|target| publication(target)).collect(),
             launcher: Arc::new(self.fake.clone()),
-            killed: Box::new(move || Box::pin(host.clone().killed())),
+            killed: Box::new(move |it| Box::pin(host.clone().killed(it.target.clone()))),
             observer: Box::new(move |publication, kind, message| {
                 assert!(!message.contains(SECRET), "{message}");
                 fake.0.lock().events.push((publication.target.clone(), kind, message.into()));
@@ -115,7 +121,7 @@ impl Host {
     fn publish_within(&mut self, target: &'static str, time: Duration) -> Result<(), Error> {
         if matches!(self.health(), Health::Gone(_)) {
             self.targets = [target].into();
-            self.open(Origin::New { secrets: [("key".into(), SECRET.into())].into() });
+            self.open(Origin::New(key(SECRET)));
         }
         self.targets.insert(target);
         let volume = self.volume.as_ref().unwrap();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{
     LocalVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim as Claim,
     PersistentVolumeClaimCondition, PersistentVolumeClaimStatus, PersistentVolumeSpec,
@@ -13,8 +13,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 
 use super::{
-    SELECTED_NODE, annotation, can_provision, candidates, claim_ref, class_name, class_of,
-    is_bound, named_volume, place_of, volume_of, waits_for_pod,
+    SELECTED_NODE, annotation, can_expand, can_provision, candidates, claim_ref, class_name,
+    class_of, is_bound, named_volume, outgrows, place_of, volume_of, waits_for_pod,
 };
 use crate::manifest::{Key, Kind, Resource, selector};
 use crate::node::api_server::ApiServer;
@@ -130,7 +130,15 @@ impl ClaimController {
             self.retrier
                 .retry(waiting, "its volume is being created", || self.bind(current()))
                 .await;
-            std::future::pending().await
+            let mut changes = self.api.store.watch(&[Kind::PersistentVolumeClaim]);
+            loop {
+                if outgrows(&current(), &current()) && can_expand(&self.api.store, &current()) {
+                    let waiting = self.waits.begin(&key, Step::Bind, &show_wait);
+                    let doing = "its volume is being expanded";
+                    self.retrier.retry(waiting, doing, || self.expand(current())).await;
+                }
+                changes.next().await;
+            }
         };
         tokio::select! {
             biased;
@@ -175,6 +183,19 @@ impl ClaimController {
                 capacity: offer.capacity,
                 ..Default::default()
             });
+        })
+    }
+
+    async fn expand(&self, claim: Arc<Claim>) -> Result<()> {
+        let store = &self.api.store;
+        let volume = volume_of(store, &claim).context("its volume has gone")?;
+        csi::expand(&self.drivers, &volume, &claim).await?;
+        let size = claim.spec.clone().and_then(|spec| spec.resources?.requests);
+        store.update(&volume.key(), |volume: &mut PersistentVolume| {
+            volume.spec.get_or_insert_default().capacity.clone_from(&size);
+        })?;
+        store.update(&claim.key(), |claim: &mut Claim| {
+            claim.status.get_or_insert_default().capacity = size;
         })
     }
 

@@ -1,10 +1,11 @@
 //! Claims: which class and which volume each has or could have. `controller` acts on that.
 
 mod controller;
+pub mod folders;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{
     ObjectReference, PersistentVolume, PersistentVolumeClaim as Claim,
 };
@@ -14,7 +15,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use controller::ClaimController;
 
 use super::object::is_deleting;
-use crate::manifest::{Key, Kind, Quantity, Resource, selector};
+use crate::manifest::{Key, Kind, Object, Quantity, Resource, selector};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::{local, requested_size};
@@ -67,6 +68,34 @@ fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
     defaults.max_by_key(|class| {
         (class.name() != BUILT_IN_CLASS, class.metadata.creation_timestamp.clone())
     })
+}
+
+/// Tells whether a bound claim may ask for more. Only a Mounter's volumes are expanded.
+pub fn can_expand(store: &Store, claim: &Claim) -> bool {
+    let class = class_of(store, claim);
+    folders::is_folder(store, claim)
+        && class.is_some_and(|it| it.allow_volume_expansion == Some(true))
+}
+
+/// Refuses a claim that asks for more than its volume can be given.
+pub fn check_growth(store: &Store, object: &Object) -> Result<()> {
+    let Object::PersistentVolumeClaim(asked) = object else { return Ok(()) };
+    let Some(present) = store.get::<Claim>(asked.namespace(), asked.name()) else { return Ok(()) };
+    let obstacle = match folders::is_folder(store, &present) {
+        true => "its StorageClass has no allowVolumeExpansion: true; add that",
+        false => {
+            "mountlet expands no volume but a Mounter's; keep its size, or copy its files to a new claim"
+        }
+    };
+    let is_refused = outgrows(&present, asked) && !can_expand(store, &present);
+    ensure!(!is_refused, "{} asks for more than its volume has, and {obstacle}", asked.key());
+    Ok(())
+}
+
+/// Tells whether `asked` requests more than the volume of `present` has.
+pub fn outgrows(present: &Claim, asked: &Claim) -> bool {
+    let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
+    capacity.zip(requested_size(asked)).is_some_and(|(has, asks)| asks > Quantity::of(has))
 }
 
 pub fn is_bound(claim: &Claim) -> bool {

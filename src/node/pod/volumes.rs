@@ -134,9 +134,34 @@ impl Worker {
         join_all(volumes.used().map(|volume| self.republish_volume(&volumes, volume))).await;
     }
 
+    /// Brings a Mounter's volume its Secret when that changes. Nothing else calls for a publish.
+    async fn follow_secret(&self, volumes: &Volumes, volume: &api::Volume) {
+        let key = volumes.publish_secret(volume).filter(|_| self.context.role.can_objects_change());
+        let (Some(key), store) = (key, &self.context.api.store) else { return };
+        let (mut changes, mut backoff) = (store.watch(&[Kind::Secret]), BACKOFF);
+        let mut published = None;
+        loop {
+            let (secret, mut due) = (store.object(&key), None);
+            if secret.is_some() && secret != published {
+                match volumes.republish(volume).await {
+                    Ok(()) => (published, backoff) = (secret, BACKOFF),
+                    Err(error) => {
+                        due = Some(Instant::now() + backoff.next());
+                        let error =
+                            error.context(format!("volume {} keeps its Secret", volume.name));
+                        self.context.api.events.warn(&self.key, "FailedMount", error);
+                    }
+                }
+            }
+            changes.next_before(due).await;
+        }
+    }
+
     async fn republish_volume(&self, volumes: &Volumes, volume: &api::Volume) {
-        if volumes.driver_of(volume).is_none() {
-            return;
+        match volumes.driver_of(volume).as_deref() {
+            Some(DRIVER) => return self.follow_secret(volumes, volume).await,
+            Some(_) => {}
+            None => return,
         }
         let mut changes = self.context.api.store.watch(&[Kind::Secret, Kind::CSIDriver]);
         let mut pauses = REPUBLISH;

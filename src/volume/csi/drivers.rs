@@ -12,6 +12,7 @@ use tokio::sync::{OwnedMutexGuard, watch};
 use super::{NODE_TIMEOUT, failed};
 use crate::csi::wire::{self, ControllerCapability, Map, NodeCapability, PluginCapability};
 use crate::csi::{Client, Trace};
+use crate::manifest::mounter::DRIVER;
 use crate::pending::Awaited;
 use crate::volume::NodeFiles;
 
@@ -213,7 +214,9 @@ impl Drivers {
         role: Role,
         node: Option<&str>,
     ) -> Result<Controller> {
-        let (node, client, sidecar) = match self.sidecar_of(driver, role, node).await? {
+        let is_built_in = driver == DRIVER;
+        let sidecar = if is_built_in { None } else { self.sidecar_of(driver, role, node).await? };
+        let (node, client, sidecar) = match sidecar {
             Some((client, sidecar)) => {
                 (sidecar.node.clone().unwrap_or_default(), client, Some(sidecar))
             }
@@ -226,6 +229,7 @@ impl Drivers {
         };
         // The sidecars' own defaults.
         let usual = Duration::from_secs(if role == Role::Provisioner { 10 } else { 15 });
+        let usual = if is_built_in { NODE_TIMEOUT } else { usual };
         let timeout = sidecar.as_ref().and_then(|sidecar| sidecar.timeout).unwrap_or(usual);
         let plugin = client.call(wire::GetPluginCapabilitiesRequest {}, timeout).await;
         let plugin = plugin.map_err(|error| failed(driver, &error))?;
@@ -243,7 +247,8 @@ impl Drivers {
             node,
             client,
             timeout,
-            extra_create_metadata: sidecar.as_ref().is_some_and(|each| each.extra_create_metadata),
+            extra_create_metadata: is_built_in
+                || sidecar.as_ref().is_some_and(|each| each.extra_create_metadata),
             default_fs_type: sidecar.map(|each| each.default_fs_type).unwrap_or_default(),
             has_topology: plugin.has(PluginCapability::VolumeAccessibilityConstraints),
             capabilities,

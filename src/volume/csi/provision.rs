@@ -1,4 +1,4 @@
-//! CreateVolume and DeleteVolume, as external-provisioner sends them.
+//! CreateVolume and DeleteVolume, as external-provisioner sends them, and ControllerExpandVolume.
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{
@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
 use super::{Access, Controller, Drivers, Role, failed, secrets};
 use crate::csi::wire::{self, ControllerCapability, Map, Topology};
+use crate::manifest::mounter::DRIVER;
 use crate::manifest::{ClassSettings, Resource};
 use crate::pending::Awaited;
 use crate::store::Store;
@@ -76,7 +77,7 @@ impl Provisioning {
         };
         let multi_writer = controller.has(ControllerCapability::SingleNodeMultiWriter);
         let modes = wanted.access_modes.iter().flatten();
-        let provisioner_secret = settings.secret("provisioner")?;
+        let provisioner_secret = settings.secret("provisioner")?.filter(|_| driver != DRIVER);
         let request = wire::CreateVolumeRequest {
             capacity_range: Some(wire::CapacityRange {
                 required_bytes: requested_bytes(claim),
@@ -169,14 +170,34 @@ pub async fn delete(
     let controller = drivers.controller(&source.driver, Role::Provisioner, node).await?;
     let [name, namespace] =
         DELETION_SECRET.map(|key| volume.metadata.annotations.as_ref()?.get(key).cloned());
-    let request = wire::DeleteVolumeRequest {
-        volume_id: source.volume_handle.clone(),
+    let secrets = if source.driver == DRIVER {
+        // It deletes through an ordinary mount.
+        secrets(store, source.node_publish_secret_ref.as_ref())?
+    } else {
         // The Secret may have been deleted together with the claim; the driver can say if it minds.
-        secrets: secrets(store, Some(&SecretReference { name, namespace })).unwrap_or_default(),
+        secrets(store, Some(&SecretReference { name, namespace })).unwrap_or_default()
     };
+    let request = wire::DeleteVolumeRequest { volume_id: source.volume_handle.clone(), secrets };
     let _one_call = drivers.lock_volume(&source.driver, &source.volume_handle).await;
     let deleted = controller.client.call(request, controller.timeout).await;
     deleted.map(drop).map_err(|error| failed(&source.driver, &error))
+}
+
+/// Has a volume expanded whose driver needs no step on the node for that.
+pub async fn expand(
+    drivers: &Drivers,
+    volume: &PersistentVolume,
+    claim: &PersistentVolumeClaim,
+) -> Result<()> {
+    let source = volume.spec.clone().and_then(|spec| spec.csi).unwrap_or_default();
+    let controller = drivers.controller(&source.driver, Role::Provisioner, None).await?;
+    let range = wire::CapacityRange { required_bytes: requested_bytes(claim), limit_bytes: 0 };
+    let request = wire::ControllerExpandVolumeRequest {
+        volume_id: source.volume_handle,
+        capacity_range: Some(range),
+    };
+    let expanded = controller.client.call(request, controller.timeout).await;
+    expanded.map(drop).map_err(|error| failed(&source.driver, &error))
 }
 
 fn requested_bytes(claim: &PersistentVolumeClaim) -> i64 {

@@ -1,0 +1,81 @@
+//! Claims that are folders of a Mounter's store, and what their deletion needs.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim};
+
+use super::{annotation, class_of, volume_of};
+use crate::manifest::mounter::DRIVER;
+use crate::manifest::mounter::attributes::{Attributes, Deletion};
+use crate::manifest::{Key, Kind, Resource};
+use crate::node::api_server::ApiServer;
+use crate::node::object::is_deleting;
+use crate::store::Store;
+use crate::volume::csi::PROVISIONED_BY;
+
+/// Tells whether the claim is, or will be, provisioned by the driver for Mounters.
+pub fn is_folder(store: &Store, claim: &Claim) -> bool {
+    match volume_of(store, claim) {
+        Some(volume) => annotation(&*volume, PROVISIONED_BY) == Some(DRIVER),
+        None => class_of(store, claim).is_some_and(|class| class.provisioner == DRIVER),
+    }
+}
+
+/// Tells whether a volume's folder may go, or is another PersistentVolume's too.
+pub fn deletion_of(store: &Store, own: &Attributes) -> Deletion {
+    let leaving = leaving_volumes(store);
+    let mut others = store.list::<PersistentVolume>();
+    others.retain(|it| leaving.iter().all(|leaves| leaves.name() != it.name()));
+    let mut others = others.iter().filter_map(|it| attributes(it));
+    let is_held = others.any(|other| other.holder != own.holder && other.overlaps(own));
+    if is_held || store.has_set_aside(Kind::PersistentVolume) {
+        Deletion::Hold
+    } else {
+        Deletion::Folder
+    }
+}
+
+/// Removes the deleted Mounters and Secrets that no deletion of a folder waits for. They are mostly
+/// in one file with their claims.
+pub fn forget_unneeded(api: &ApiServer) -> Result<()> {
+    let objects =
+        [Kind::Mounter, Kind::Secret].into_iter().flat_map(|kind| api.store.objects(kind));
+    for key in objects.filter(|it| it.metadata().deletion_timestamp.is_some()).map(|it| it.key()) {
+        let needs_it = |volume: &Arc<PersistentVolume>| match key.kind {
+            Kind::Mounter => attributes(volume).is_some_and(|it| it.mounter == key.name),
+            _ => secret_of(volume).as_ref() == Some(&key),
+        };
+        if !leaving_volumes(&api.store).iter().any(needs_it) {
+            api.forget(&key)?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns the volumes whose folders are to be deleted, as their claims or those claims' owners are.
+pub fn leaving_volumes(store: &Store) -> Vec<Arc<PersistentVolume>> {
+    let goes = |claim: &Claim| {
+        let mut owners = claim.metadata.owner_references.iter().flatten().filter_map(|owner| {
+            store.object(&Key::new(Kind::from_name(&owner.kind)?, claim.namespace(), &owner.name))
+        });
+        is_deleting(claim) || owners.any(|owner| owner.metadata().deletion_timestamp.is_some())
+    };
+    let is_deleted_with_it = |volume: &Arc<PersistentVolume>| {
+        let policy =
+            volume.spec.as_ref().and_then(|it| it.persistent_volume_reclaim_policy.as_deref());
+        policy == Some("Delete") && annotation(&**volume, PROVISIONED_BY) == Some(DRIVER)
+    };
+    let claims = store.list::<Claim>().into_iter().filter(|claim| goes(claim));
+    claims.filter_map(|claim| volume_of(store, &claim)).filter(is_deleted_with_it).collect()
+}
+
+fn attributes(volume: &PersistentVolume) -> Option<Attributes> {
+    let source = volume.spec.as_ref()?.csi.as_ref().filter(|it| it.driver == DRIVER)?;
+    Attributes::of(source.volume_attributes.as_ref()?).ok()
+}
+
+fn secret_of(volume: &PersistentVolume) -> Option<Key> {
+    let secret = volume.spec.as_ref()?.csi.as_ref()?.node_publish_secret_ref.as_ref()?;
+    Some(Key::new(Kind::Secret, secret.namespace.as_ref()?, secret.name.as_ref()?))
+}
