@@ -51,6 +51,17 @@ spec:
       - sh
       - -ec
       - |
+        if [ -n "$OTHERS_REMAIN" ]; then
+          # Waits for the changed files, but for those that another pod has open.
+          cd /private/notes
+          grep -rLs '"Dirty": false' . | while IFS= read -r note; do
+            while [ -e "$note" ] && ! grep -qs '"Dirty": false' "$note" &&
+              ! ls -l /proc/[0-9]*/fd 2>&1 | sed -n 's|^lrw.* -> /tmp/cache/vfs|.|p' | grep -qxF "$note"; do
+              sleep 0.2
+            done
+          done
+          exit
+        fi
         # Waits for rclone's uploads. After 3 s without one it is backing off, so this takes over.
         idle=0
         while grep -rLs '"Dirty": false' /private/notes | grep -q .; do

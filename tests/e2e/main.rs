@@ -4,6 +4,7 @@
 
 mod blocking;
 mod check;
+mod claims;
 mod cluster_fixtures;
 mod completions;
 mod conformance;
@@ -42,8 +43,10 @@ mod runtimes;
 mod sandbox;
 mod security;
 mod serve;
+mod sharing;
 mod shipped_mounters;
 mod teardown;
 mod test_driver;
 mod text;
+mod updates;
 mod volumes;

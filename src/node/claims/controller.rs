@@ -339,8 +339,15 @@ impl ClaimController {
             if spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
                 && (is_built_in || is_drivers)
             {
-                csi::delete(store, &self.drivers, &volume, |name| self.nodes.get(name).is_some())
-                    .await?;
+                let is_node = |name: &str| self.nodes.get(name).is_some();
+                csi::delete(store, &self.drivers, &volume, is_node).await.inspect_err(|error| {
+                    self.api.events.record(
+                        &volume.key(),
+                        true,
+                        "VolumeFailedDelete",
+                        format!("{error:#}"),
+                    );
+                })?;
                 if is_built_in {
                     let (claims, name) = (self.claims_dir.clone(), volume.name().to_owned());
                     tokio::task::spawn_blocking(move || local::delete(&claims, &name)).await??;

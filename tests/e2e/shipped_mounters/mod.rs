@@ -15,6 +15,7 @@ macro_rules! test_each {
     };
 }
 
+mod claims;
 mod crashes;
 mod everyday;
 mod names;
