@@ -150,17 +150,7 @@ fn a_deletion_outlasts_an_outage_and_a_crash_and_keeps_the_objects_that_it_needs
         use_claim("a", "c");
         sh(&format!("cd {DOCS}/a; seq 3000 | xargs touch; touch {SWITCH}"));
         ctl(&format!("delete -f {} --wait=false", sandbox.write("all.yaml", manifest(&objects))));
-        let has_failed = |event: &Value| {
-            event["reason"] == "VolumeFailedDelete"
-                && event.to_string().contains("persistentvolume/")
-        };
-        eventually("the volume has an event", || {
-            ctl("get events -o json").parse::<Value>().unwrap()["items"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(has_failed)
-        });
+        eventually("the volume has an event", || ctl("describe pv").contains("VolumeFailedDelete"));
         fs::remove_file(SWITCH).unwrap();
         eventually("the removal has begun", || {
             stored("a").read_dir().map_or(0, Iterator::count) < 3000

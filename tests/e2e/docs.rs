@@ -29,6 +29,7 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md", load_image(BINDFS, &["bindfs"]);
+    claims: "docs/claims.md", load_image(BINDFS, &["bindfs"]);
     csi: "docs/csi.md";
     images: "docs/images.md";
     install: "docs/install.md";

@@ -13,7 +13,7 @@ use crate::sandbox::{MOUNTLET, eventually, mountlet_with_input, sh};
 use crate::serve::{apply, ctl, field, ready, serve, try_ctl};
 
 /// Returns the files in the state folder that pass a test of `find`, outside images and volumes.
-fn find(test: &str) -> Vec<PathBuf> {
+pub fn find(test: &str) -> Vec<PathBuf> {
     let skipped = "-name images -o -name mounts -o -name mount -o -name upper -o -name proc -o -name sys -o -name state";
     sh(&format!("find root \\( {skipped} \\) -prune -o -type f \\( {test} \\) -print"))
         .lines()

@@ -11,6 +11,7 @@ use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
 use crate::mounter_healing::{Serve, apply};
 use crate::mounter_hooks::cached;
+use crate::records::find;
 use crate::sandbox::{eventually, sh};
 use crate::serve::ctl;
 
@@ -154,15 +155,13 @@ fn inline_volumes_share_only_if_asked_and_with_equal_secrets_in_one_namespace() 
 
 #[test]
 fn a_shared_volume_whose_record_is_damaged_stays_until_its_last_pod_has_gone() {
-    with_bindfs(|sandbox| {
+    with_bindfs(|_| {
         let serve = Serve::start(&[]);
         apply(&[mounter("m", json!({}))]);
         apply(&whole_store());
         let [_, second] = ["first", "second"].map(|name| start(name, claimed("c"), |_| {}));
         serve.stop(Signal::TERM);
-        let root = sandbox.root();
-        let records = sh(&format!("find {} -maxdepth 9 -name volume.json", root.display()));
-        fs::write(records.trim(), "{").unwrap();
+        fs::write(&find("-name volume.json")[0], "{").unwrap();
         let serve = Serve::start(&[]);
         ctl("delete pod first");
         assert_eq!(second.read("/data/greeting"), "hello\n");
