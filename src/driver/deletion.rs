@@ -4,9 +4,8 @@
 //! record of its own: whoever asked for it asks again, and it can be repeated from any point.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -20,7 +19,7 @@ use super::request::{Circumstances, PublishRequest};
 use super::service::status_of;
 use super::volumes::Volumes;
 use crate::linux::mount;
-use crate::manifest::mounter::attributes::Deletion;
+use crate::manifest::mounter::attributes::{Deletion, IN_PROGRESS};
 use crate::mounter::{Error, EventKind, Kept, Settings, SubDir, blocking, call};
 
 /// The jobs whose result nobody has had yet, by their volume's id.
@@ -52,17 +51,18 @@ impl Deletions {
         let mounter = volumes.mounter(request, deadline).await?;
         let (open, mut result) = {
             let mut jobs = self.0.lock();
-            if !jobs.contains_key(&id) {
-                let open = volumes.open_for_deletion(&mounter, request, given)?;
-                let job = Job::start(volumes, open, request, (sub_dir.clone(), deletion));
-                jobs.insert(id.clone(), job);
-            }
-            let job = jobs.get_mut(&id).expect("it has just been inserted");
+            let job = match jobs.entry(id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => {
+                    let open = volumes.open_for_deletion(&mounter, request, given)?;
+                    place.insert(Job::start(volumes, open, sub_dir.clone(), deletion))
+                }
+            };
             job.target.clone_from(&request.target);
             (job.open.clone(), job.result.clone())
         };
         let Ok(Ok(result)) = timeout_at(deadline, result.wait_for(Option::is_some)).await else {
-            let removing = format!("the folder {} is being removed", sub_dir.path.display());
+            let removing = format!("the folder {} {IN_PROGRESS}", sub_dir.path.display());
             return Err(Status::deadline_exceeded(
                 open.volume.health().wait_reason().unwrap_or(&removing),
             ));
@@ -81,13 +81,13 @@ impl Job {
     fn start(
         volumes: &Volumes,
         open: Arc<OpenVolume>,
-        request: &PublishRequest,
-        (sub_dir, deletion): (SubDir, Deletion),
+        sub_dir: SubDir,
+        deletion: Deletion,
     ) -> Self {
         let ((sender, result), cancelled) = (watch::channel(None), CancellationToken::new());
         let (backend, settings) = (volumes.backend.clone(), volumes.core.settings);
         let job = Self {
-            target: request.target.clone(),
+            target: open.record.request.target.clone(),
             open: open.clone(),
             result,
             _cancel: cancelled.clone().drop_guard(),
@@ -133,9 +133,9 @@ async fn remove(
 /// Ends a volume that was mounted for a deletion.
 pub async fn unmount(open: &OpenVolume) {
     let publications = open.members.lock().publications();
-    for target in publications.iter().map(|it| Path::new(&it.target)) {
+    for publication in &publications {
         // The request stays with the volume, so this need not wait for its answer.
-        let _ = open.volume.unpublish(target, Instant::now() + Duration::ZERO).await;
+        let _ = open.volume.unpublish(&publication.target, Instant::now()).await;
     }
     open.volume.gone().await;
 }

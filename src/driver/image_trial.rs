@@ -51,3 +51,13 @@ pub async fn run(backend: Arc<dyn Backend>, next: Pod) -> Result<(), String> {
     };
     tokio::spawn(trial).await.map_err(|error| error.to_string())?
 }
+
+/// Deletes the pods of an earlier process's trials.
+pub async fn delete_leftovers(backend: Arc<dyn Backend>) {
+    for pod in backend.pods().await {
+        if pod::volume_of(&pod).is_some_and(|id| id.ends_with(pod::TRIAL_SUFFIX)) {
+            let name = pod.metadata.name.as_deref().unwrap_or_default();
+            backend.delete_pod(name).await.or_warn("delete the pod that has pulled an image");
+        }
+    }
+}

@@ -66,6 +66,8 @@ impl PodLauncher {
     }
 
     pub fn offer(&self, definition: Option<Definition>) {
+        let revision = definition.as_ref().and_then(|it| it.revision.as_ref());
+        self.record.lock().rejected.take_if(|rejected| revision != Some(rejected));
         self.next.lock().offer = definition;
     }
 

@@ -138,13 +138,9 @@ pub fn christen(pod: &mut Pod, mounter: &str, id: &str, consumer: &Consumer) {
     pod.metadata.annotations.get_or_insert_default().insert(CONSUMER_ANNOTATION.to_owned(), note);
 }
 
-pub fn trial_id(id: &str) -> String {
-    format!("{id}{TRIAL_SUFFIX}")
-}
-
 /// Makes of a mounter pod one that has its image, needs nothing else, and ends at once.
 pub fn trial_of(mut pod: Pod) -> Pod {
-    let id = trial_id(volume_of(&pod).unwrap_or_default());
+    let id = format!("{}{TRIAL_SUFFIX}", volume_of(&pod).unwrap_or_default());
     pod.metadata.name = Some(name(purpose(&pod).0, &id) + TRIAL_SUFFIX);
     pod.metadata.labels.get_or_insert_default().insert(VOLUME_LABEL.to_owned(), id);
     let (spec, link) = (pod.spec.get_or_insert_default(), format!("{OWN_VOLUMES}link"));

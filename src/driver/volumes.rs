@@ -15,7 +15,7 @@ use super::pod::Place;
 use super::record::{self, CURE, Definition, Nature, Record};
 use super::request::{Circumstances, PublishRequest};
 use super::updates::{Turns, Updater};
-use super::{Backend, Event, KubeletPaths, deletion, paths, pod};
+use super::{Backend, Event, KubeletPaths, deletion, image_trial, paths, pod};
 use crate::linux::mount;
 use crate::log::OrLog;
 use crate::manifest::mounter::attributes::Attributes;
@@ -58,8 +58,9 @@ impl Volumes {
     /// Takes over what an earlier driver left. A fault in one folder harms no other.
     pub fn adopt(backend: Arc<dyn Backend>, paths: KubeletPaths, core: Core) -> Result<Self> {
         let volumes = Self { backend, paths, core, by_id: Arc::default(), turns: Turns::default() };
-        for folder in volumes.paths.all_folders()? {
-            volumes.delete_pod_of(pod::trial_id(folder.id()));
+        let folders = volumes.paths.all_folders()?;
+        tokio::spawn(image_trial::delete_leftovers(Arc::clone(&volumes.backend)));
+        for folder in folders {
             if let Err(error) = volumes.adopt_one(&folder) {
                 volumes.set_aside(folder, &error);
             }
@@ -94,14 +95,15 @@ impl Volumes {
             // It was cut short at its very start or end, or by a loss of power.
             Err(error) => {
                 tracing::debug!("removing the unmounted volume {}: {error:#}", folder.id());
-                self.delete_pod_of(folder.id().to_owned());
+                self.delete_pod_of(folder.id());
                 folder.remove()
             }
         }
     }
 
-    /// Deletes the pod that has this value of the volume's label, and no record of its name.
-    fn delete_pod_of(&self, id: String) {
+    /// Deletes the mounter pod of a volume that has gone without a record of that pod's name.
+    fn delete_pod_of(&self, id: &str) {
+        let id = id.to_owned();
         let (backend, by_id) = (Arc::clone(&self.backend), Arc::clone(&self.by_id));
         tokio::spawn(async move {
             // The volume may have been published anew meanwhile, with a pod of its own.
@@ -222,7 +224,7 @@ impl Volumes {
         let id = paths::volume_id(&request.attributes.id());
         let is_there = |it: &Entry| !matches!(it, Entry::Open(it) if matches!(it.volume.health(), Health::Gone(_)));
         if self.by_id.lock().get(&id).is_some_and(is_there) {
-            return Err(Status::aborted("the mount of an earlier attempt is being removed"));
+            return Err(Status::aborted("an earlier attempt is still being unmounted"));
         }
         let request = PublishRequest { read_only: false, ..request.clone() };
         let record = Record {

@@ -36,6 +36,7 @@ pub struct Usage {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 enum Call {
     Ping,
     Flush,

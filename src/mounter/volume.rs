@@ -134,7 +134,7 @@ pub enum Error {
     Pending(String),
     /// The mount failed, and nothing is left of it.
     Failed(String),
-    /// The publication was withdrawn or unmounted meanwhile. A new request starts afresh.
+    /// The publication was withdrawn meanwhile. A new request starts afresh.
     Unmounted,
     /// A step failed, and the publication may or may not be mounted.
     Uncertain(String),

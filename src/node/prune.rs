@@ -153,18 +153,22 @@ fn name_data_that_stays(store: &Store) {
     }
 }
 
-/// Keeps what it takes to start a named run's drivers again, since only they can delete its volumes.
+/// Keeps what it takes to start a named run's drivers and Mounters again, since only they can delete
+/// its volumes.
 pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()> {
     let is_driver = |object: &Object| {
         let Some((spec, _)) = object.pod_spec() else { return false };
         let pod = Pod { spec: Some(spec.clone()), ..Pod::default() };
         is_driver_pod(&pod)
     };
-    let is_setting =
-        |object: &Object| matches!(object.kind(), Kind::ConfigMap | Kind::Secret | Kind::CSIDriver);
-    if !objects.iter().any(is_driver)
-        || !engine.api().store.list().iter().any(|volume| has_driver(volume))
-    {
+    let settings = [Kind::ConfigMap, Kind::Secret, Kind::CSIDriver, Kind::Mounter];
+    let is_setting = |object: &Object| settings.contains(&object.kind());
+    let has = |is_it: &dyn Fn(&Object) -> bool| objects.iter().any(is_it);
+    let volumes = engine.api().store.list::<PersistentVolume>();
+    let needs_driver = has(&is_driver) && volumes.iter().any(|volume| has_driver(volume));
+    let needs_mounter = has(&|it| it.kind() == Kind::Mounter)
+        && volumes.iter().any(|volume| claims::folders::goes_with_its_claim(volume));
+    if !needs_driver && !needs_mounter {
         return Ok(());
     }
     let kept: Vec<&Object> =

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::abilities::mounter_consumers;
 use super::api_server::{ApiServer, NO_GRACE};
+use super::claims::folders;
 use super::forecast::Forecast;
 use super::object::{is_deleting, is_mounter_pod};
 use super::reservations::Reservations;
@@ -118,7 +119,11 @@ impl Shutdown {
         let flush_time = LazyCell::new(|| 3 * Settings::own_flush_wait() + self.longest_drain());
         waits.retain(|(key, step, wait)| {
             let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
-            if *step != Step::Undo {
+            let claim = self.api.store.object(key);
+            let claim = claim.as_ref().and_then(PersistentVolumeClaim::from_object);
+            // The removal of a large folder takes its time, and fails if its store hangs.
+            let is_removal = claim.is_some_and(|it| folders::is_folder(&self.api.store, it));
+            if *step != Step::Undo || is_removal && terms.grace != Some(NO_GRACE) {
                 wait.failed
             } else if terms.grace != Some(NO_GRACE) && pod.is_some_and(|it| is_consumer(&it)) {
                 // The answer to an unpublish is an error for as long as the flush goes on.

@@ -85,6 +85,18 @@ fn a_run_gives_each_kind_of_claim_its_own_folder_and_deletes_it() {
                 assert_eq!(top_of_store(), "greeting sub ");
             }
         }
+        let named = [
+            mounter("m", utility),
+            secret("a", "hunter2"),
+            class("c", merged(with_login("a"), sub_dir("named")), json!({})),
+            claim("a", "c"),
+            once(claimed("a"), "echo x >/data/file"),
+        ];
+        mountlet(&["run", "--name", "n", &sandbox.write("named.yaml", manifest(&named))]).success();
+        assert!(stored("named/file").exists());
+        mountlet(&["prune", "--name", "n"]).success();
+        assert_eq!(top_of_store(), "greeting sub ");
+
         let kept =
             class("c", sub_dir("${pvc.namespace}/${pvc.name}"), json!({"reclaimPolicy": "Retain"}));
         let objects = [
@@ -205,6 +217,9 @@ fn a_stateful_set_gets_claims_that_grow_and_heal() {
 #[test]
 fn a_wrong_class_is_named_by_check_and_by_an_event() {
     with_bindfs(|sandbox| {
+        let objects =
+            [class("c", json!({}), json!({})), claim("a", "c"), once(claimed("a"), "true")];
+        run(sandbox, &objects).exits(125).says("Mounter \"m\" not found");
         let serve = Serve::start(&[]);
         let closed = mounter("closed", json!({"namespaces": ["team"]}));
         let cases = [

@@ -138,7 +138,7 @@ fn serve_can_be_restarted_while_it_waits_for_a_utility() {
         apply(&[mounter("m", json!({})), pod("app", volume("m", "far"), READER)]);
         await_ready();
         hang(&server);
-        Process::wait_for("a call of its own", |words| words == ["mountlet-call", "ping"]);
+        Process::wait_for("a call of its own", |words| words == ["mountlet-call", "\"ping\""]);
         serve.stop(Signal::KILL);
         let serve = Serve::start(&[SHORT_FLUSH]);
         try_ctl("delete pod app --timeout=90s").success().says("writes may be lost");

@@ -19,6 +19,8 @@ pub const SUB_DIR: &str = "mountlet.dev/subDir";
 const HOLDER: &str = "mountlet.dev/holder";
 /// Makes a publish delete the volume. Its value is a [`Deletion`].
 pub const DELETE: &str = "mountlet.dev/delete";
+/// Ends the driver's answer to a deletion that makes progress, and has to be asked for again.
+pub const IN_PROGRESS: &str = "is being removed";
 /// The folder, at the store's root, that has the notes on who holds which folder.
 pub const LEDGER: &str = ".mountlet";
 /// Kubernetes and its provisioners add attributes and parameters with these prefixes.

@@ -164,27 +164,26 @@ impl<M: Mounts> Publications<M> {
         }
         let mut failed = Vec::new();
         for (target, entry) in self.by_target.iter_mut().filter(|(_, entry)| entry.is_staying()) {
-            let result = match entry.binding {
-                Binding::Requested { .. } if !self.can_bind => continue,
-                Binding::Requested { .. } => entry
-                    .bind(&*self.mounts, &*self.launcher, &anchor, reporter)
-                    .await
-                    .map_err(|error| {
-                        reporter.report([&entry.publication], EventKind::MountFailed, &error);
-                        Error::Uncertain(reporter.mask(error))
-                    }),
-                Binding::Bound if entry.waiting.is_empty() => continue,
-                Binding::Bound => match self.mounts.is_bound(target).await {
-                    Ok(true) => Ok(()),
-                    Ok(false) => Err(Error::Unmounted),
-                    Err(error) => Err(Error::Uncertain(reporter.mask(error))),
-                },
-            };
-            if entry.binding != Binding::Bound || result == Err(Error::Unmounted) {
-                entry.binding = Binding::Requested { since: Instant::now() };
-                failed.push(target.clone());
+            if entry.binding == Binding::Bound && !entry.waiting.is_empty() {
+                match self.mounts.is_bound(target).await {
+                    Ok(true) => answer(entry.waiting.drain(..), &Ok(())),
+                    // Somebody has unmounted it, and its containers may still have their own binds.
+                    Ok(false) => entry.binding = Binding::Requested { since: Instant::now() },
+                    Err(error) => answer(
+                        entry.waiting.drain(..),
+                        &Err(Error::Uncertain(reporter.mask(error))),
+                    ),
+                }
             }
-            answer(entry.waiting.drain(..), &result);
+            if entry.binding != Binding::Bound && self.can_bind {
+                let bound = entry.bind(&*self.mounts, &*self.launcher, &anchor, reporter).await;
+                let result = bound.map_err(|error| {
+                    reporter.report([&entry.publication], EventKind::MountFailed, &error);
+                    failed.push(target.clone());
+                    Error::Uncertain(reporter.mask(error))
+                });
+                answer(entry.waiting.drain(..), &result);
+            }
         }
         for target in failed {
             self.withdraw(&target, None, reporter).await;

@@ -26,6 +26,8 @@ pub struct Keys {
     given: Credentials,
     /// Those in the volume's folder. They differ from `given` only after a roll-back.
     written: Credentials,
+    /// Those of the latest generation, which it may quote however old they are.
+    started: Credentials,
     /// The Secret has changed since the running generation was started.
     is_outdated: bool,
     /// What the serving generation was started with, while that is outdated.
@@ -44,7 +46,8 @@ pub struct Planned {
 
 impl Keys {
     pub fn new(credentials: Credentials, is_outdated: bool) -> Self {
-        Self { given: credentials.clone(), written: credentials, is_outdated, ..Self::default() }
+        let [given, written, started] = [(); 3].map(|()| credentials.clone());
+        Self { given, written, started, is_outdated, ..Self::default() }
     }
 }
 
@@ -63,8 +66,7 @@ impl<M: Mounts> VolumeTask<M> {
 
     async fn write_credentials(&mut self, credentials: Credentials) -> Result<()> {
         if credentials != self.keys.written {
-            // The utility may still quote the old ones.
-            let all = [&credentials, &self.keys.written].into_iter().chain(&self.keys.proven);
+            let all = [&credentials, &self.keys.written, &self.keys.started].into_iter();
             self.reporter.hide(all.flat_map(Credentials::values));
             self.mounts.write_credentials(credentials.clone(), self.keys.is_outdated).await?;
             self.keys.written = credentials;
@@ -81,7 +83,9 @@ impl<M: Mounts> VolumeTask<M> {
         if mem::take(&mut self.keys.is_outdated) {
             self.mounts.write_credentials(self.keys.written.clone(), false).await?;
         }
-        self.write_credentials(next).await
+        self.write_credentials(next.clone()).await?;
+        self.keys.started = next;
+        Ok(())
     }
 
     /// Has the utility drained and ended. The states then go on as after any end.

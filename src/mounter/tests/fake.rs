@@ -134,7 +134,13 @@ impl World {
             self.relay.iter_mut().for_each(|relay| relay.serving = None);
             let finishing = self.supervisor.iter_mut().filter(|it| it.is_finishing);
             finishing.for_each(|it| it.finished = Some(status));
-            self.tell_core(Message::Ended(status, format!("the password is {SECRET}")), None);
+            self.tell_core(
+                Message::Ended(
+                    status,
+                    format!("the password is {}", self.started_with.secrets["key"]),
+                ),
+                None,
+            );
         }
     }
 
@@ -213,7 +219,10 @@ impl Fake {
         if world.has(Fault::UtilityExits) || world.credentials.secrets["key"] == WRONG {
             world.end_utility(1 << 8);
         } else if world.has(Fault::UtilityNeverMounts) {
-            world.tell_core(Message::Output(format!("logging in with {SECRET}")), None);
+            world.tell_core(
+                Message::Output(format!("logging in with {}", world.started_with.secrets["key"])),
+                None,
+            );
         } else if world.mode == Mode::Fuse {
             self.call(world, None).send((Message::Mount(String::new()), None)).ok();
         } else {
@@ -255,7 +264,9 @@ impl Transport for Call {
             Message::Run(hook) => {
                 assert!(!world.is_unmounted, "a hook comes too late");
                 world.hook_runs.push(hook);
-                let failure = world.has(Fault::HooksFail).then(|| format!("failed: {SECRET}"));
+                let failure = world
+                    .has(Fault::HooksFail)
+                    .then(|| format!("failed: {}", world.credentials.secrets["key"]));
                 world.tell_core(Message::Ran(hook, failure.map_or(Ok(()), Err)), None);
             }
             Message::Served if world.mode == Mode::Privileged => {

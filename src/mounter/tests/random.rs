@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::select;
+use tokio::time::Instant;
 
-use super::fake::{Fault, SECRET};
+use super::fake::{Fault, SECRET, WRONG};
 use super::hooks::HOOKS;
-use super::{Host, KINDS};
-use crate::mounter::Health;
+use super::{Host, KINDS, key};
+use crate::mounter::{Health, Restart};
 
 const TARGETS: [&str; 3] = ["a", "b", "c"];
 const FAULTS: [Fault; 19] = [
@@ -43,6 +44,9 @@ enum Event {
     KillSupervisor,
     KillRelay,
     RestartHost,
+    Rotate(&'static str),
+    /// A new definition, with what is wrong with it.
+    Update(Option<Fault>),
     Begin(Fault),
     EndFaults,
 }
@@ -55,6 +59,8 @@ fn event() -> impl Strategy<Value = Event> {
         2 => Just(Event::KillSupervisor),
         1 => Just(Event::KillRelay),
         3 => Just(Event::RestartHost),
+        1 => select(&[SECRET, "another-key", WRONG][..]).prop_map(Event::Rotate),
+        1 => prop::option::of(select(&FAULTS[..5])).prop_map(Event::Update),
         2 => select(&FAULTS[..]).prop_map(Event::Begin),
         2 => Just(Event::EndFaults),
     ]
@@ -65,9 +71,18 @@ fn gap() -> impl Strategy<Value = Duration> {
     prop_oneof![6 => 0..12u64, 2 => 0..2_000u64, 1 => 0..90_000u64].prop_map(Duration::from_millis)
 }
 
+fn restart(host: &Host, restart: Restart, gap: Duration) {
+    let Some(volume) = &host.volume else { return };
+    host.process.block_on(async { volume.restart(restart, Instant::now() + gap).await.ok() });
+}
+
 fn play(host: &mut Host, event: Event, gap: Duration) {
     match event {
         Event::Publish(target) => {
+            if matches!(host.health(), Health::Gone(_)) {
+                host.world().offer = None;
+                host.world().trial = None;
+            }
             if host.publish_within(target, gap).is_ok() {
                 assert!(host.world().binds.contains_key(Path::new(target)));
             }
@@ -82,7 +97,23 @@ fn play(host: &mut Host, event: Event, gap: Duration) {
         Event::KillUtility => host.world().end_utility(libc::SIGKILL),
         Event::KillSupervisor => host.world().kill_supervisor(),
         Event::KillRelay => host.world().relay = None,
-        Event::RestartHost => host.restart(),
+        Event::RestartHost => {
+            // A new process cannot mask a Secret that has been replaced.
+            let current = host.world().credentials.clone();
+            host.world().started_with = current;
+            host.restart();
+        }
+        Event::Rotate(value) => {
+            host.volume.iter().for_each(|volume| volume.set_credentials(key(value)));
+            return restart(host, Restart::Utility, gap);
+        }
+        Event::Update(fault) => {
+            // The driver offers none to a volume that has never been served.
+            if !matches!(host.health(), Health::Starting(_) | Health::Gone(_)) {
+                host.world().offer = Some(fault);
+            }
+            return restart(host, Restart::Supervisor, gap);
+        }
         Event::Begin(fault) => drop(host.world().faults.insert(fault)),
         Event::EndFaults => host.world().faults.clear(),
     }
@@ -111,6 +142,8 @@ proptest! {
 
         // A utility that never mounts waits for one more remount.
         host.world().faults.clear();
+        host.world().offer = None;
+        host.volume.iter().for_each(|volume| volume.set_credentials(key(SECRET)));
         host.pass_seconds(60);
         host.world().relay = None;
         host.world().end_utility(libc::SIGKILL);

@@ -179,12 +179,12 @@ fn publications_share_one_utility_until_the_last_goes() {
 }
 
 #[test]
-fn a_target_that_somebody_has_unmounted_is_no_success() {
+fn a_target_that_somebody_has_unmounted_is_bound_again() {
     let mut host = Host::serving(Fuse);
     host.world().binds.clear();
-    assert_eq!(host.publish("a"), Err(Error::Unmounted));
-    host.pass_seconds(1);
-    host.assert_nothing_is_left();
+    assert_eq!(host.publish("a"), Ok(()));
+    host.assert_whole();
+    assert_eq!(host.world().starts, 1);
 }
 
 #[test]

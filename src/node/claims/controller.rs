@@ -16,6 +16,7 @@ use super::{
     SELECTED_NODE, annotation, can_expand, can_provision, candidates, claim_ref, class_name,
     class_of, is_bound, named_volume, outgrows, place_of, volume_of, waits_for_pod,
 };
+use crate::manifest::mounter::DRIVER;
 use crate::manifest::{Key, Kind, Resource, selector};
 use crate::node::api_server::ApiServer;
 use crate::node::folder::NodeLifetime;
@@ -300,7 +301,8 @@ impl ClaimController {
             let node = annotation(claim, SELECTED_NODE);
             let call =
                 Provisioning::prepare(store, &self.drivers, claim, &class, node, volume).await?;
-            mark(true)?;
+            // A Mounter's volume leaves nothing to undo before its first mount.
+            mark(class.provisioner != DRIVER)?;
             volume = match call.create().await {
                 Err(error) if !csi::may_have_happened(&error) => {
                     return mark(false).and(Err(error));

@@ -61,13 +61,16 @@ pub fn leaving_volumes(store: &Store) -> Vec<Arc<PersistentVolume>> {
         });
         is_deleting(claim) || owners.any(|owner| owner.metadata().deletion_timestamp.is_some())
     };
-    let is_deleted_with_it = |volume: &Arc<PersistentVolume>| {
-        let policy =
-            volume.spec.as_ref().and_then(|it| it.persistent_volume_reclaim_policy.as_deref());
-        policy == Some("Delete") && annotation(&**volume, PROVISIONED_BY) == Some(DRIVER)
-    };
     let claims = store.list::<Claim>().into_iter().filter(|claim| goes(claim));
-    claims.filter_map(|claim| volume_of(store, &claim)).filter(is_deleted_with_it).collect()
+    claims
+        .filter_map(|claim| volume_of(store, &claim))
+        .filter(|it| goes_with_its_claim(it))
+        .collect()
+}
+
+pub fn goes_with_its_claim(volume: &PersistentVolume) -> bool {
+    let policy = volume.spec.as_ref().and_then(|it| it.persistent_volume_reclaim_policy.as_deref());
+    policy == Some("Delete") && annotation(volume, PROVISIONED_BY) == Some(DRIVER)
 }
 
 fn attributes(volume: &PersistentVolume) -> Option<Attributes> {

@@ -12,6 +12,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 use super::{Access, Controller, Drivers, Role, failed, secrets};
 use crate::csi::wire::{self, ControllerCapability, Map, Topology};
 use crate::manifest::mounter::DRIVER;
+use crate::manifest::mounter::attributes::IN_PROGRESS;
 use crate::manifest::{ClassSettings, Resource};
 use crate::pending::Awaited;
 use crate::store::Store;
@@ -179,8 +180,12 @@ pub async fn delete(
     };
     let request = wire::DeleteVolumeRequest { volume_id: source.volume_handle.clone(), secrets };
     let _one_call = drivers.lock_volume(&source.driver, &source.volume_handle).await;
-    let deleted = controller.client.call(request, controller.timeout).await;
-    deleted.map(drop).map_err(|error| failed(&source.driver, &error))
+    loop {
+        match controller.client.call(request.clone(), controller.timeout).await {
+            Err(error) if source.driver == DRIVER && error.to_string().ends_with(IN_PROGRESS) => {}
+            deleted => return deleted.map(drop).map_err(|error| failed(&source.driver, &error)),
+        }
+    }
 }
 
 /// Has a volume expanded whose driver needs no step on the node for that.
