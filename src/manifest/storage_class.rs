@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, SecretReference};
 use k8s_openapi::api::storage::v1::StorageClass;
 
 use super::Resource;
+use super::validate::Format;
 
 type Map = BTreeMap<String, String>;
 
@@ -72,22 +73,44 @@ impl<'a> ClassSettings<'a> {
         match ["name", "namespace"].map(|part| self.get(&format!("{purpose}-secret-{part}"))) {
             [None, None] => Ok(None),
             [Some(name), Some(namespace)] => Ok(Some(SecretReference {
-                name: Some(self.expand(name)?),
-                namespace: Some(self.expand(namespace)?),
+                name: Some(self.secret_name(name)?),
+                namespace: Some(self.secret_namespace(namespace)?),
             })),
             _ => bail!("{} needs both {purpose}-secret-name and -namespace", self.class.key()),
         }
     }
 
-    fn expand(&self, template: &str) -> Result<String> {
-        let mut text = template
-            .replace("${pv.name}", self.volume_name)
-            .replace("${pvc.name}", self.claim.name())
-            .replace("${pvc.namespace}", self.claim.namespace());
+    fn secret_name(&self, template: &str) -> Result<String> {
+        let mut text = template.replace("${pvc.name}", self.claim.name());
+        text = self.with_given_names(&text);
         for (key, value) in self.claim.metadata.annotations.iter().flatten() {
             text = text.replace(&format!("${{pvc.annotations['{key}']}}"), value);
         }
-        ensure!(!text.contains("${"), "{}: cannot fill in {template}", self.class.key());
+        let class = self.class.key();
+        ensure!(
+            !text.contains("${"),
+            "{class}: cannot fill in {template}; a Secret's name takes ${{pv.name}}, ${{pvc.name}}, \
+             ${{pvc.namespace}} and ${{pvc.annotations['KEY']}} for an annotation that the claim has"
+        );
+        ensure!(Format::Subdomain.allows(&text), "{class}: {text:?} is not a Secret's name");
         Ok(text)
+    }
+
+    /// Takes nothing that a claim's author can choose, who could then use any namespace's Secret.
+    fn secret_namespace(&self, template: &str) -> Result<String> {
+        let (text, class) = (self.with_given_names(template), self.class.key());
+        ensure!(
+            !text.contains("${"),
+            "{class}: cannot fill in {template}; a Secret's namespace takes only ${{pv.name}} and \
+             ${{pvc.namespace}}"
+        );
+        ensure!(Format::Label.allows(&text), "{class}: {text:?} is not a namespace's name");
+        Ok(text)
+    }
+
+    fn with_given_names(&self, template: &str) -> String {
+        template
+            .replace("${pv.name}", self.volume_name)
+            .replace("${pvc.namespace}", self.claim.namespace())
     }
 }

@@ -23,12 +23,12 @@ mod storage;
 mod volume;
 mod workload;
 
+pub use format::Format;
 pub use job::cron_job;
 pub use workload::{replica_set, replication_controller};
 
 use super::field::Field;
 use super::{Object, text_of};
-use format::Format;
 
 pub fn object(object: &Object, at: &Field) {
     let name_format = match object {
