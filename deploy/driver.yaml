@@ -353,11 +353,14 @@ spec:
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
+  labels:
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
   name: csi.mountlet.dev
 spec:
   attachRequired: false
   fsGroupPolicy: None
   podInfoOnMount: true
+  requiresRepublish: true
   volumeLifecycleModes:
   - Persistent
   - Ephemeral
@@ -384,6 +387,12 @@ spec:
     - jsonPath: .spec.namespaces
       name: Namespaces
       type: string
+    - jsonPath: .status.valid
+      name: Valid
+      type: boolean
+    - jsonPath: .status.volumes
+      name: Volumes
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -493,6 +502,13 @@ spec:
                 description: The image that holds the utility.
                 minLength: 1
                 type: string
+              imagePullPolicy:
+                description: As in a container.
+                enum:
+                - Always
+                - IfNotPresent
+                - Never
+                type: string
               imagePullSecrets:
                 description: As in a pod. The Secrets are in the driver's namespace.
                 items:
@@ -543,6 +559,16 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              podAnnotations:
+                additionalProperties:
+                  type: string
+                description: Annotations for the mounter pods.
+                type: object
+              podLabels:
+                additionalProperties:
+                  type: string
+                description: Labels for the mounter pods.
+                type: object
               preUnmount:
                 description: >-
                   Runs before the unmount and before the utility's pod is stopped. It has to
@@ -648,6 +674,29 @@ spec:
                 description: >-
                   A service account in the driver's namespace. Without one, the utility gets no
                   token.
+                type: string
+              serviceAccountToken:
+                description: >-
+                  Gives the utility a token of the application's service account, in the file
+                  $(TOKEN_FILE).
+                properties:
+                  audience:
+                    description: Who is to accept the token, such as sts.amazonaws.com.
+                    minLength: 1
+                    type: string
+                required:
+                - audience
+                type: object
+              shareInlineVolumes:
+                description: >-
+                  Lets equal inline volumes of one namespace share a utility on a node, as the
+                  pods of a PersistentVolume do.
+                type: boolean
+              updateStrategy:
+                description: "When running volumes take a changed Mounter or Secret: at once, or when their mounter pod is deleted. By default they keep their Mounter."
+                enum:
+                - RollingUpdate
+                - OnDelete
                 type: string
               volumeMounts:
                 description: As in a container.
@@ -1524,8 +1573,27 @@ spec:
             - fieldPath: .writesStoredBy
               message: "has no effect; set healing: Transparent, or remove it"
               rule: "!has(self.writesStoredBy) || has(self.healing) && self.healing == 'Transparent'"
+          status:
+            description: What the controller has found.
+            properties:
+              message:
+                description: The first fault of a Mounter that is not valid.
+                type: string
+              observedGeneration:
+                description: The generation of the Mounter that was checked.
+                format: int64
+                type: integer
+              valid:
+                type: boolean
+              volumes:
+                description: How many volumes it serves. Pods that share a utility count once.
+                format: int64
+                type: integer
+            type: object
         required:
         - spec
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

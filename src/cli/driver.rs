@@ -43,6 +43,17 @@ enum Command {
         #[arg(long, value_name = "REF")]
         image: String,
     },
+    /// Provision and delete the volumes of a cluster's claims, as the installed Deployment does
+    #[command(after_help = "Example:
+  mountlet driver controller --pod-name mountlet-controller-0")]
+    Controller {
+        /// The controller's own pod, in the namespace mountlet-system
+        #[arg(long, value_name = "NAME", env = "MOUNTLET_POD_NAME")]
+        pod_name: String,
+        /// Where to serve /healthz and /readyz [default: port 9808 of every address]
+        #[arg(long, value_name = "ADDRESS", env = "MOUNTLET_LISTEN")]
+        listen: Option<SocketAddr>,
+    },
 }
 
 pub fn run(Args { kubelet_dir, node_name, pod_uid, listen, command }: Args) -> Result<ExitCode> {
@@ -50,6 +61,9 @@ pub fn run(Args { kubelet_dir, node_name, pod_uid, listen, command }: Args) -> R
         Some(Command::Manifests { image }) => {
             let manifests = cluster::manifests(&image, &kubelet_dir)?;
             super::output::forgive_closed(io::stdout().write_all(manifests.as_bytes()))?;
+        }
+        Some(Command::Controller { pod_name, listen }) => {
+            super::run_daemon(super::Daemon::Driver, cluster::controller::run(pod_name, listen))?;
         }
         None => {
             let node_name = node_name.context(

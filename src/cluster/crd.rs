@@ -6,7 +6,7 @@ use k8s_openapi::Resource;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use crate::manifest::mounter::{Mounter, MounterSpec, RESERVED_NAMES};
+use crate::manifest::mounter::{Mounter, MounterSpec, MounterStatus, RESERVED_NAMES};
 
 #[test]
 fn the_definition_is_that_of_the_type() {
@@ -32,29 +32,37 @@ fn definition() -> Value {
                 "name": Mounter::VERSION,
                 "served": true,
                 "storage": true,
+                "subresources": {"status": {}},
                 "additionalPrinterColumns": [
                     column("Mode", "string", ".spec.mode"),
                     column("Image", "string", ".spec.image"),
                     column("Namespaces", "string", ".spec.namespaces"),
+                    column("Valid", "boolean", ".status.valid"),
+                    column("Volumes", "integer", ".status.volumes"),
                     column("Age", "date", ".metadata.creationTimestamp"),
                 ],
                 "schema": {"openAPIV3Schema": {
                     "type": "object",
                     "required": ["spec"],
-                    "properties": {"spec": spec_schema()},
+                    "properties": {"spec": spec_schema(), "status": schema_of::<MounterStatus>()},
                 }},
             }],
         },
     })
 }
 
-fn spec_schema() -> Value {
+fn schema_of<T: schemars::JsonSchema>() -> Value {
     let settings = SchemaSettings::openapi3().with(|settings| {
         settings.inline_subschemas = true;
         settings.meta_schema = None;
     });
-    let mut spec = settings.into_generator().into_root_schema_for::<MounterSpec>().to_value();
-    tidy(&mut spec, 0);
+    let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+    tidy(&mut schema, 0);
+    schema
+}
+
+fn spec_schema() -> Value {
+    let mut spec = schema_of::<MounterSpec>();
     spec["properties"]["mode"]["default"] = "FUSE".into();
     spec["x-kubernetes-validations"] = json!([{
         "rule": "self.mode != 'FUSE' || !has(self.runAsUser) || self.runAsUser != 0",

@@ -20,6 +20,12 @@ spec:
     - jsonPath: .spec.namespaces
       name: Namespaces
       type: string
+    - jsonPath: .status.valid
+      name: Valid
+      type: boolean
+    - jsonPath: .status.volumes
+      name: Volumes
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -1200,8 +1206,27 @@ spec:
             - fieldPath: .writesStoredBy
               message: "has no effect; set healing: Transparent, or remove it"
               rule: "!has(self.writesStoredBy) || has(self.healing) && self.healing == 'Transparent'"
+          status:
+            description: What the controller has found.
+            properties:
+              message:
+                description: The first fault of a Mounter that is not valid.
+                type: string
+              observedGeneration:
+                description: The generation of the Mounter that was checked.
+                format: int64
+                type: integer
+              valid:
+                type: boolean
+              volumes:
+                description: How many volumes it serves. Pods that share a utility count once.
+                format: int64
+                type: integer
+            type: object
         required:
         - spec
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

@@ -42,42 +42,61 @@ pub struct Site {
 
 impl Site {
     pub async fn serve(self, listener: TcpListener) {
-        let site = Arc::new(self);
-        let mut connections = JoinSet::new();
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= MOST_CONNECTIONS {
-                // Rather than keep the kubelet's probe out.
-                connections.shutdown().await;
-            }
-            let site = Arc::clone(&site);
-            let service = hyper::service::service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(site.answer(request.uri().path())))
-            });
-            let connection = http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            connections.spawn(tokio::time::timeout(CONNECTION_TIME, connection));
-        }
+        serve(listener, move |path| self.answer(path)).await;
     }
 
-    fn answer(&self, path: &str) -> Response<Full<Bytes>> {
-        let (status, body) = match path {
+    fn answer(&self, path: &str) -> (StatusCode, String) {
+        match path {
             "/metrics" => (StatusCode::OK, self.metrics.render(self.driver.volume_states())),
             "/readyz" if !self.is_registered.load(Ordering::Relaxed) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "not registered with the kubelet\n".to_owned())
             }
             "/healthz" | "/readyz" => (StatusCode::OK, "ok\n".to_owned()),
             _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
-        };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = status;
-        let kind = if path == "/metrics" { OPEN_METRICS } else { "text/plain" };
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-        response
+        }
     }
+}
+
+/// Answers the controller's probes. A standby is ready too, or a rollout would never end.
+pub async fn serve_health(listener: TcpListener) {
+    let answer = |path: &str| match path {
+        "/healthz" | "/readyz" => (StatusCode::OK, "ok\n".to_owned()),
+        _ => (StatusCode::NOT_FOUND, "try /healthz or /readyz\n".to_owned()),
+    };
+    serve(listener, answer).await;
+}
+
+async fn serve(
+    listener: TcpListener,
+    answer: impl Fn(&str) -> (StatusCode, String) + Send + Sync + 'static,
+) {
+    let answer = Arc::new(answer);
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MOST_CONNECTIONS {
+            // Rather than keep the kubelet's probe out.
+            connections.shutdown().await;
+        }
+        let answer = Arc::clone(&answer);
+        let service = hyper::service::service_fn(move |request| {
+            let path = request.uri().path();
+            std::future::ready(Ok::<_, Infallible>(response(path, answer(path))))
+        });
+        let connection =
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+        connections.spawn(tokio::time::timeout(CONNECTION_TIME, connection));
+    }
+}
+
+fn response(path: &str, (status, body): (StatusCode, String)) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    let kind = if path == "/metrics" && status.is_success() { OPEN_METRICS } else { "text/plain" };
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
 }

@@ -2,6 +2,7 @@
 //! backend.
 
 mod api;
+pub mod controller;
 #[cfg(test)]
 mod crd;
 mod http;

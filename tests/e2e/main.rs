@@ -5,6 +5,7 @@
 mod blocking;
 mod check;
 mod claims;
+mod cluster_controller;
 mod cluster_fixtures;
 mod completions;
 mod conformance;

@@ -163,7 +163,9 @@ impl Cluster<'_> {
     }
 
     fn a_driver_is_confined_to_its_node(&self) {
-        let driver = sh(&format!("{SYSTEM} get pods -o jsonpath={{.items[0].metadata.name}}"));
+        let driver = sh(&format!(
+            "{SYSTEM} get pods --selector app.kubernetes.io/name=mountlet -o jsonpath={{.items[0].metadata.name}}"
+        ));
         let token = sh(&format!(
             "{SYSTEM} create token mountlet-driver --bound-object-kind Pod --bound-object-name {driver}"
         ));
