@@ -8,4 +8,5 @@ resources:
 patches:
 # An overlay's image does not reach the policy's expression, so helper pods may have any image.
 - target: {kind: ValidatingAdmissionPolicy, name: mountlet-helper-pods}
-  patch: '[{op: remove, path: /spec/validations/0}]'
+  patch: |
+    - {op: remove, path: /spec/validations/0}
