@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
@@ -19,6 +19,7 @@ use serde_json::json;
 use tokio::sync::{OnceCell, mpsc, watch};
 
 use super::metrics::Metrics;
+use super::text::{plain, shortened};
 use crate::driver::{
     Backend, Consumer, Event, MounterService, NAMESPACE, PodObserver, VOLUME_LABEL, serving,
 };
@@ -28,8 +29,6 @@ use crate::mounter::{EventKind, Kill};
 
 const PRIORITY_CLASS: &str = "mountlet-mounter";
 const NODE_UID_KEY: &str = "authentication.kubernetes.io/node-uid";
-/// The most bytes in an event's note. The API server refuses a longer one.
-const NOTE_BYTES: usize = 1024;
 /// How many events can wait to be sent. While the API server is away, further ones are only logged.
 const QUEUED_EVENTS: usize = 256;
 /// How often a pod is looked up while its volume holds up calls. The driver may watch no pod outside
@@ -294,7 +293,7 @@ impl Backend for Cluster {
 
     fn record(&self, event: Event<'_>) {
         self.metrics.count(&event);
-        let Event { kind, consumer, mounter, mut message } = event;
+        let Event { kind, consumer, mounter, message } = event;
         let pod = format!("{}/{}", consumer.namespace, consumer.name);
         if kind.is_trouble() {
             tracing::warn!(reason = kind.reason(), pod, mounter, "{message}");
@@ -305,15 +304,10 @@ impl Backend for Cluster {
         if matches!(kind, EventKind::Mounted(_) | EventKind::Unmounted | EventKind::Refused) {
             return;
         }
-        if message.len() > NOTE_BYTES {
-            // The start has the cause, and the end has the utility's last words.
-            let end = message.ceil_char_boundary(message.len() - NOTE_BYTES / 2);
-            message.replace_range(message.floor_char_boundary(NOTE_BYTES / 2 - 5)..end, " ... ");
-        }
         let event = events::Event {
             type_: if kind.is_trouble() { EventType::Warning } else { EventType::Normal },
             reason: kind.reason().to_owned(),
-            note: Some(message),
+            note: Some(shortened(&message)),
             action: "Mount".to_owned(),
             secondary: None,
         };
@@ -364,14 +358,5 @@ async fn send_events(
             let error = plain(error).to_string();
             tracing::warn!(error, "cannot record an Event");
         }
-    }
-}
-
-/// Converts kube's error, and keeps only the server's message, as kube's own text repeats the whole
-/// response.
-fn plain(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow!("{}", status.message),
-        error => error.into(),
     }
 }

@@ -8,6 +8,7 @@ mod crd;
 mod http;
 mod install;
 mod metrics;
+mod text;
 
 use std::fs::{self, File};
 use std::net::SocketAddr;

@@ -36,7 +36,8 @@ use serde::{Deserialize, Serialize};
 
 pub use paths::KubeletPaths;
 pub use pod::{
-    MOUNTER_KEY, SERVING, VOLUME_LABEL, count_volumes, persistent_volume_of, purpose, volume_of,
+    AUDIENCE_ANNOTATION, MOUNTER_KEY, SERVING, VOLUME_LABEL, count_volumes, persistent_volume_of,
+    purpose, volume_of,
 };
 pub use pod_status::serving;
 pub use service::MounterService;

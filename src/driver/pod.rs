@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Pod, VolumeMount};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::record::Record;
@@ -24,6 +25,8 @@ pub const MOUNTER_KEY: &str = "mountlet.dev/mounter";
 /// The condition, and readiness gate, which says that a mounter pod's volume is healthy.
 pub const SERVING: &str = "mountlet.dev/Serving";
 const CONSUMER_ANNOTATION: &str = "mountlet.dev/pod";
+/// Keeps the kubelet sending this token, whatever becomes of the Mounter.
+pub const AUDIENCE_ANNOTATION: &str = "mountlet.dev/audience";
 const NAMESPACE_LABEL: &str = "mountlet.dev/namespace";
 const PERSISTENT_VOLUME_ANNOTATION: &str = "mountlet.dev/persistent-volume";
 /// Follows the volume's id in the label of a pod that only pulls an image.
@@ -125,6 +128,8 @@ fn metadata(spec: &MounterSpec, record: &Record, place: &Place) -> Value {
     let own = own.into_iter().filter(|(_, value)| (1..=LONGEST_LABEL).contains(&value.len()));
     labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
     annotations.insert(MOUNTER_KEY.to_owned(), mounter.clone());
+    annotations
+        .extend(record.nature.audience.clone().map(|it| (AUDIENCE_ANNOTATION.to_owned(), it)));
     if let Some((name, _)) = record.sharing.as_ref().and_then(|it| it.persistent_volume.clone()) {
         annotations.insert(PERSISTENT_VOLUME_ANNOTATION.to_owned(), name);
     }
@@ -276,9 +281,12 @@ pub fn volume_of(pod: &Pod) -> Option<&str> {
 }
 
 /// Counts the volumes of a Mounter that these pods serve.
-pub fn count_volumes<'a>(pods: impl IntoIterator<Item = &'a Pod>, mounter: &str) -> i64 {
-    let own = pods.into_iter().filter(|pod| purpose(pod).0 == mounter).filter_map(volume_of);
-    BTreeSet::from_iter(own.filter(|id| !id.ends_with(TRIAL_SUFFIX))).len() as i64
+pub fn count_volumes<'a>(pods: impl IntoIterator<Item = &'a ObjectMeta>, mounter: &str) -> i64 {
+    let id_of = |pod: &'a ObjectMeta| {
+        pod.annotations.as_ref()?.get(MOUNTER_KEY).filter(|it| *it == mounter)?;
+        pod.labels.as_ref()?.get(VOLUME_LABEL).filter(|id| !id.ends_with(TRIAL_SUFFIX))
+    };
+    BTreeSet::from_iter(pods.into_iter().filter_map(id_of)).len() as i64
 }
 
 /// Finds a volume's mounter pod by its label. One that is not being deleted comes first.

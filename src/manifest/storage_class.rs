@@ -13,6 +13,7 @@ type Map = BTreeMap<String, String>;
 
 /// The start of the keys that Kubernetes gives a meaning, in parameters and attributes.
 pub const CSI_PREFIX: &str = "csi.storage.k8s.io/";
+pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const SECRET_USES: [&str; 6] = [
     "provisioner",
     "controller-publish",

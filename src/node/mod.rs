@@ -39,6 +39,7 @@ mod folder;
 mod forecast;
 mod local_node;
 mod mount_pods;
+mod mounter_pods;
 mod mounters;
 mod network;
 mod object;

@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Volume};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::storage::v1::CSIDriver;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use super::api_server::ApiServer;
 use super::claims::folders;
 use super::forecast::Forecast;
 use super::local_node::{LocalNode, Nodes};
-use super::object::{has_finished, is_mounter_pod};
+use super::object::is_mounter_pod;
 use super::waits::Step;
 use crate::csi::wire::NodeCapability;
 use crate::driver::{
@@ -31,11 +31,10 @@ use crate::executor::Executor;
 use crate::linux::socket;
 use crate::log::OrLog;
 use crate::manifest::mounter::attributes::{Attributes, Deletion};
-use crate::manifest::mounter::{DRIVER, Mounter, MounterSpec, MounterStatus};
+use crate::manifest::mounter::{DRIVER, Mounter, MounterSpec};
 use crate::manifest::{self, Key, Kind, Resource};
 use crate::mounter::{EventKind, Kill};
-use crate::store::Store;
-use crate::volume::{KUBELET_DIR, claim_name, spec_of};
+use crate::volume::{KUBELET_DIR, spec_of};
 use crate::{report, state};
 
 pub struct BuiltInDriver {
@@ -117,34 +116,6 @@ impl BuiltInDriver {
         self.forecast.drivers.add_built_in(node.name(), DRIVER, endpoint, &offered);
         Ok(())
     }
-}
-
-/// Returns a Mounter with the status that the controller gives it on Kubernetes. It is not stored,
-/// as each change of a Mounter makes pods try again.
-pub fn with_status(mounter: &Mounter, pods: &[Arc<Pod>]) -> Mounter {
-    let volumes = driver::count_volumes(pods.iter().map(|it| &**it), mounter.name());
-    let observed_generation = mounter.metadata.generation;
-    let status = MounterStatus { observed_generation, valid: true, message: None, volumes };
-    Mounter { status: Some(status), ..mounter.clone() }
-}
-
-/// Returns the pods that are known to use a mounter pod's volume.
-pub fn consumers_of(store: &Store, mounter_pod: &Pod) -> Vec<Arc<Pod>> {
-    let ((_, named), shared) =
-        (driver::purpose(mounter_pod), driver::persistent_volume_of(mounter_pod));
-    let has_it = |pod: &Pod, volume: &Volume| {
-        let claim =
-            store.get::<PersistentVolumeClaim>(pod.namespace(), &claim_name(pod, volume)?)?;
-        Some(claim.spec.as_ref()?.volume_name.as_deref()? == shared?)
-    };
-    let mut pods = store.list::<Pod>();
-    pods.retain(|pod| {
-        pod.namespace() == named.namespace
-            && !has_finished(pod)
-            && (pod.name() == named.name
-                || spec_of(pod).volumes.iter().flatten().any(|it| has_it(pod, it) == Some(true)))
-    });
-    pods
 }
 
 struct LocalBackend {

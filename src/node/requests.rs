@@ -18,7 +18,7 @@ use super::pod::Workers;
 use super::reservations::{Reservations, Reserved};
 use super::teardown_order::TeardownOrder;
 use super::waits::{Step, Waits};
-use super::{claims, mounters};
+use super::{claims, mounter_pods};
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
 use crate::manifest::{Key, Kind, Object, Resource};
@@ -98,7 +98,7 @@ impl RequestHandler {
 
     fn list(&self, kinds: &[Kind]) -> Vec<Object> {
         let with_status = |object: Object| match Mounter::from_object(&object) {
-            Some(mounter) => mounters::with_status(mounter, &self.api.store.list()).into(),
+            Some(mounter) => mounter_pods::with_status(mounter, &self.api.store.list()).into(),
             None => object,
         };
         kinds.iter().flat_map(|&kind| self.api.store.objects(kind)).map(with_status).collect()
@@ -159,7 +159,7 @@ impl RequestHandler {
             let Some(pod) = Pod::from_object(object).filter(|pod| is_mounter_pod(pod)) else {
                 return false;
             };
-            let consumers = mounters::consumers_of(&self.api.store, pod);
+            let consumers = mounter_pods::consumers_of(&self.api.store, pod);
             !consumers.is_empty() && consumers.iter().all(|it| goes(it) || is_deleting(&**it))
         };
         let mut own = Vec::from_iter(objects.iter().filter(|object| !goes_with_consumer(object)));

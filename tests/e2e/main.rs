@@ -7,6 +7,7 @@ mod check;
 mod claims;
 mod cluster_controller;
 mod cluster_fixtures;
+mod cluster_identity;
 mod completions;
 mod conformance;
 mod crash;

@@ -51,6 +51,7 @@ fn mounters_work_on_kubernetes() {
         cluster.volumes_heal();
         cluster.open_files_outlive_the_utility_and_its_pod();
         cluster.a_utility_sees_its_mount_and_is_probed_and_drained();
+        cluster.a_utility_has_a_valid_token_of_its_pods();
         cluster.a_crash_loop_shows_on_the_mounter_pod();
         cluster.a_hung_server_is_reported_and_its_pods_can_be_deleted();
         cluster.healing_before_linux_6_5_does_not_trip_the_kubelet();

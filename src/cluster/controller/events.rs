@@ -12,12 +12,11 @@ use tokio::time::Instant;
 
 use super::cache::key_of;
 use super::requests::{Object, plain};
+use crate::cluster::text::shortened;
 use crate::manifest::mounter::DRIVER;
 
 /// How often a lasting trouble is reported. Kubernetes forgets an Event after an hour.
 pub const REPEAT: Duration = Duration::from_secs(300);
-/// The most bytes in an event's note. The API server refuses a longer one.
-const NOTE_BYTES: usize = 1024;
 
 pub struct Events {
     recorder: Recorder,
@@ -63,13 +62,4 @@ impl Events {
         sent.retain(|_, time| time.elapsed() < REPEAT);
         sent.insert(hash, Instant::now());
     }
-}
-
-/// Cuts out the middle. The start has the cause, and the end has the cure or a utility's last words.
-fn shortened(note: &str) -> String {
-    if note.len() <= NOTE_BYTES {
-        return note.to_owned();
-    }
-    let start = &note[..note.floor_char_boundary(NOTE_BYTES / 2 - 5)];
-    format!("{start} ... {}", &note[note.ceil_char_boundary(note.len() - NOTE_BYTES / 2)..])
 }

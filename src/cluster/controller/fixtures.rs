@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::volume::{FINALIZER, PROVISIONED_BY};
+use super::volume::FINALIZER;
+use crate::manifest::PROVISIONED_BY;
 use crate::manifest::mounter::DRIVER;
 
 pub fn object<K: DeserializeOwned>(value: Value) -> K {

@@ -2,22 +2,22 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm,
-    ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
-    PersistentVolumeSpec, TopologySelectorTerm, VolumeNodeAffinity,
+    ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
+    TopologySelectorTerm, VolumeNodeAffinity,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
 use super::queue::{Next, Outcome};
-use super::volume::{self, FINALIZER, PROVISIONED_BY};
+use super::volume::{self, FINALIZER};
 use super::{Controller, events, requests};
-use crate::manifest::ClassSettings;
-use crate::manifest::mounter::attributes::{Attributes, Names, mount_options};
-use crate::manifest::mounter::{DRIVER, Mounter};
+use crate::manifest::mounter::attributes::Attributes;
+use crate::manifest::mounter::{DRIVER, Mounter, classes};
+use crate::manifest::{ClassSettings, PROVISIONED_BY};
 
 /// Kubernetes sets this once it has found no volume for a claim, and the claim's pod has a node if
 /// the class waits for that.
@@ -116,12 +116,11 @@ fn volume_for(
     find_mounter: impl Fn(&str) -> Option<Arc<Mounter>>,
 ) -> Result<(PersistentVolume, Attributes)> {
     let wanted = claim.spec.clone().unwrap_or_default();
-    refuse_unsupported(&wanted)?;
+    classes::refuse_unsupported(&wanted)?;
     let name = volume_name(claim);
     let settings = ClassSettings { class, claim, volume_name: &name };
-    let parameters = settings.parameters(false)?;
     let secret = settings.secret("node-publish")?;
-    let attributes = admit(&settings, &parameters, find_mounter)
+    let attributes = admit(&settings, find_mounter)
         .with_context(|| format!("StorageClass {}", class.name_any()))?;
 
     let policy = class.reclaim_policy.as_deref().unwrap_or("Delete");
@@ -151,39 +150,18 @@ fn volume_for(
     Ok((PersistentVolume { metadata, spec: Some(spec), status: None }, attributes))
 }
 
-fn refuse_unsupported(wanted: &PersistentVolumeClaimSpec) -> Result<()> {
-    ensure!(
-        wanted.volume_mode.as_deref() != Some("Block"),
-        "a Mounter's volume is no block device; make the claim with volumeMode: Filesystem"
-    );
-    let (field, reason) = if wanted.data_source.is_some() || wanted.data_source_ref.is_some() {
-        ("dataSource or dataSourceRef", "a new volume cannot be filled from a source")
-    } else if wanted.selector.is_some() {
-        ("selector", "a new volume has no labels to select")
-    } else if wanted.volume_attributes_class_name.as_ref().is_some_and(|it| !it.is_empty()) {
-        ("volumeAttributesClassName", "a volume's attributes come from its StorageClass")
-    } else {
-        return Ok(());
-    };
-    bail!("{reason}; make the claim without a {field}")
-}
-
 /// Checks a class against its Mounter.
 fn admit(
-    &ClassSettings { class, claim, volume_name }: &ClassSettings<'_>,
-    parameters: &std::collections::BTreeMap<String, String>,
+    settings: &ClassSettings<'_>,
     find_mounter: impl Fn(&str) -> Option<Arc<Mounter>>,
 ) -> Result<Attributes> {
-    let namespace = claim.metadata.namespace.as_deref();
-    let names = Names { volume: volume_name, claim: claim.metadata.name.as_deref(), namespace };
-    let attributes = Attributes::of_class(parameters, &names)?;
+    let attributes = classes::attributes(settings)?;
     let mounter = find_mounter(&attributes.mounter).with_context(|| {
         let name = &attributes.mounter;
         format!("there is no Mounter {name}; create it, or correct the parameter `mounter`")
     })?;
-    mounter.admit_namespace(namespace.unwrap_or_default())?;
+    mounter.admit_namespace(settings.claim.metadata.namespace.as_deref().unwrap_or_default())?;
     mounter.admit_parameters(&attributes.parameters)?;
-    mount_options(class.mount_options.as_deref().unwrap_or_default())?;
     Ok(attributes)
 }
 

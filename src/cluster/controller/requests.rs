@@ -2,13 +2,15 @@
 
 use std::fmt::Debug;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result};
 use http::StatusCode;
 use kube::api::{DeleteParams, Patch, Preconditions};
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+pub use crate::cluster::text::plain;
 
 /// A kind that can be read, written and cached.
 pub trait Object:
@@ -87,12 +89,4 @@ fn of_write(error: kube::Error) -> Error {
         return plain(error).context(Outdated);
     }
     plain(error)
-}
-
-/// Keeps only the server's message, as kube's own text repeats the whole response.
-pub fn plain(error: kube::Error) -> Error {
-    match error {
-        kube::Error::Api(status) => anyhow!("{}", status.message),
-        error => error.into(),
-    }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, ObjectReference, PersistentVolume};
 use kube::ResourceExt;
 
+use crate::manifest::PROVISIONED_BY;
 use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::{Attributes, DELETE};
 
-pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// Keeps a volume with the policy Delete until its folder is gone.
 pub const FINALIZER: &str = "mountlet.dev/delete-folder";
 

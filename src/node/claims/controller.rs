@@ -17,7 +17,7 @@ use super::{
     class_of, is_bound, named_volume, outgrows, place_of, volume_of, waits_for_pod,
 };
 use crate::manifest::mounter::DRIVER;
-use crate::manifest::{Key, Kind, Resource, selector};
+use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource, selector};
 use crate::node::api_server::ApiServer;
 use crate::node::folder::NodeLifetime;
 use crate::node::local_node::Nodes;
@@ -27,7 +27,7 @@ use crate::node::retry::Retrier;
 use crate::node::waits::{Step, Waits};
 use crate::pending::Awaited;
 use crate::report;
-use crate::volume::csi::{self, Drivers, PROVISIONED_BY, Provisioning};
+use crate::volume::csi::{self, Drivers, Provisioning};
 use crate::volume::local;
 
 /// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume

@@ -8,11 +8,10 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Clai
 use super::{annotation, class_of, volume_of};
 use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::{Attributes, Deletion};
-use crate::manifest::{Key, Kind, Resource};
+use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource};
 use crate::node::api_server::ApiServer;
 use crate::node::object::is_deleting;
 use crate::store::Store;
-use crate::volume::csi::PROVISIONED_BY;
 
 /// Tells whether the claim is, or will be, provisioned by the driver for Mounters.
 pub fn is_folder(store: &Store, claim: &Claim) -> bool {

@@ -16,7 +16,7 @@ use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use sha2::{Digest, Sha256};
 
 pub use drivers::{Controller, Drivers, RegisteredPlugin, Role, Sidecar};
-pub use provision::{PROVISIONED_BY, Provisioning, delete, expand, may_have_happened};
+pub use provision::{Provisioning, delete, expand, may_have_happened};
 pub use publish::{
     Attempt, ask_for_statistics, driver_at, publish_inline, publish_persistent, unpublish_all,
 };

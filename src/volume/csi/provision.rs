@@ -18,7 +18,6 @@ use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::requested_size;
 
-pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// The annotation that names the node whose controller made the volume.
 const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
 const DELETION_SECRET: [&str; 2] = [

@@ -9,14 +9,12 @@ use kube::ResourceExt;
 use super::super::requests::is_terminating;
 use super::super::volume::{self, FINALIZER};
 use super::helpers::Helpers;
-use crate::manifest::mounter::attributes::Deletion;
+use crate::manifest::mounter::attributes::{Deletion, IN_PROGRESS};
 
 /// The reason of the driver's event about a folder that it has left in the store.
 pub const FOLDER_KEPT: &str = "FolderKept";
 /// The reasons of warnings that do not keep a pod from succeeding.
 const HARMLESS: [&str; 3] = [FOLDER_KEPT, "DNSConfigForming", "FailedToRetrieveImagePullSecret"];
-/// The driver's words for a removal that takes longer than one call.
-const IN_PROGRESS: &str = "is being removed";
 /// A failed pod is replaced only at this age, as its successor may fail at once.
 const FAILED_POD_AGE: SignedDuration = SignedDuration::from_secs(15);
 /// After this time, a helper that has not been bound or has not ended is worth a warning.
