@@ -91,6 +91,16 @@ spec:
     matchExpressions:
     - {key: mountlet.dev/volume, operator: Exists}
 ---
+# GKE admits the driver's priority class only in a namespace that has a quota for it.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: mountlet-driver, namespace: mountlet-system}
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+    - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
