@@ -1,0 +1,1 @@
+../../../../mounters/ext4/mounter.yaml

@@ -1,0 +1,1 @@
+../../../../mounters/gocryptfs/mounter.yaml

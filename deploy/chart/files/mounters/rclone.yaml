@@ -1,0 +1,1 @@
+../../../../mounters/rclone/mounter.yaml

@@ -1,0 +1,1 @@
+../../../../mounters/restic/mounter.yaml

@@ -1,0 +1,1 @@
+../../../../mounters/s3/mounter.yaml

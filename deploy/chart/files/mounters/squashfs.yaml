@@ -1,0 +1,1 @@
+../../../../mounters/squashfs/mounter.yaml

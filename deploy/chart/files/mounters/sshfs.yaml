@@ -1,0 +1,1 @@
+../../../../mounters/sshfs/mounter.yaml
