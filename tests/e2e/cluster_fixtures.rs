@@ -9,20 +9,24 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::mounter_fixtures::{Process, manifest, own_mounts};
-use crate::sandbox::{Output, Sandbox, eventually, project, sh};
+use crate::sandbox::{Output, Sandbox, eventually, peers, project, sh};
 
 pub const SYSTEM: &str = "kubectl --namespace mountlet-system";
 
 pub struct Cluster<'a>(pub &'a Sandbox);
 
 impl Cluster<'_> {
-    /// Gives the node an image of busybox and `program`.
+    /// Gives each node an image of busybox and `program`.
     pub fn import(&self, name: &str, program: &str) {
         sh(&format!(
             "{} {name} image.tar {program}",
             project("tests/reference/make-image").display()
         ));
-        sh("ctr --namespace k8s.io images import image.tar");
+        self.import_archive("image.tar");
+    }
+
+    pub fn import_archive(&self, path: &str) {
+        sh(&format!("on-node all ctr --namespace k8s.io images import {path}"));
     }
 
     pub fn apply(&self, objects: &[Value]) {
@@ -89,6 +93,30 @@ impl Cluster<'_> {
         #[expect(clippy::zombie_processes, reason = "it ends with the test's PID namespace")]
         let _kubelet = command.spawn().unwrap();
         eventually("the driver has registered again", || registrations() > before);
+    }
+}
+
+/// A major version of Helm, which works in the driver's namespace.
+#[derive(Clone, Copy)]
+pub struct Helm(u8);
+
+impl Helm {
+    pub const NEW: Self = Self(4);
+    pub const ALL: [Self; 2] = [Self(3), Self::NEW];
+
+    pub fn run(self, arguments: &str) -> Output {
+        Output::of(&mut self.command(arguments))
+    }
+
+    /// Runs a command that takes the chart as its last argument.
+    pub fn on_chart(self, arguments: &str) -> Output {
+        Output::of(self.command(arguments).arg(project("deploy/chart")))
+    }
+
+    fn command(self, arguments: &str) -> Command {
+        let mut helm = Command::new(format!("{}/helm{}/bin/helm", peers(), self.0));
+        helm.args(["--namespace", "mountlet-system"]).args(arguments.split(' '));
+        helm
     }
 }
 

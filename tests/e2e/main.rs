@@ -3,11 +3,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod blocking;
+mod chart;
 mod check;
 mod claims;
 mod cluster_controller;
 mod cluster_fixtures;
 mod cluster_identity;
+mod cluster_storage;
 mod completions;
 mod conformance;
 mod crash;

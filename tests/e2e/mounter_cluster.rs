@@ -19,7 +19,7 @@ fn the_kustomize_base_is_what_the_command_prints() {
     let printed = mountlet(&["driver", "manifests", "--image", "mountlet"]).success().stdout;
     assert!(
         fs::read_to_string(project("deploy/driver.yaml")).unwrap() == printed,
-        "run: mountlet driver manifests --image mountlet >deploy/driver.yaml"
+        "run scripts/update-deploy"
     );
 }
 

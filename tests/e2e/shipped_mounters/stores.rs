@@ -70,6 +70,30 @@ pub fn start_s3() {
     });
 }
 
+/// Makes the S3 server take the access key `key`, with [`SECRET`].
+pub fn add_s3_login(key: &str) {
+    configure_s3(&format!(
+        "-user={key} -access_key={key} -secret_key={SECRET} -actions=Read,Write,List"
+    ));
+    eventually("the server takes the key", || s3_takes(key));
+}
+
+/// Takes back what [`add_s3_login`] has given.
+pub fn revoke_s3_login(key: &str) {
+    configure_s3(&format!("-user={key} -delete"));
+    eventually("the server refuses the key", || !s3_takes(key));
+}
+
+fn configure_s3(options: &str) {
+    let shell =
+        format!("{}/s3/bin/weed shell -master=127.0.0.1:9333 -filer=127.0.0.1:8888", peers());
+    sh(&format!("echo s3.configure {options} -apply | {shell}"));
+}
+
+fn s3_takes(key: &str) -> bool {
+    in_s3_as(key, &["lsf", ":s3:example-bucket"]).code == 0
+}
+
 pub fn upload_loads() {
     // A server that has just started refuses some of many uploads at once.
     eventually("the store has the loads' files", || {
@@ -79,9 +103,13 @@ pub fn upload_loads() {
 
 /// Runs rclone on the S3 server itself, past any mount.
 pub fn in_s3(arguments: &[&str]) -> Output {
+    in_s3_as("ACCESS-KEY", arguments)
+}
+
+fn in_s3_as(key: &str, arguments: &[&str]) -> Output {
     let options = format!(
         "--config=/dev/null --retries=1 --low-level-retries=1 --s3-provider=Other \
-        --s3-endpoint={S3_URL} --s3-access-key-id=ACCESS-KEY --s3-secret-access-key={SECRET}"
+        --s3-endpoint={S3_URL} --s3-access-key-id={key} --s3-secret-access-key={SECRET}"
     );
     let mut rclone = Command::new("rclone");
     Output::of(rclone.env_clear().args(options.split_whitespace()).args(arguments))
