@@ -12,7 +12,7 @@ spec:
   - sh
   - -ec
   - |
-    folder=$1:/${2%/} uid=$3 gid=${4:-$FS_GROUP} seconds=$5
+    folder=$1:/${2%/} uid=$3 gid=${4:-$FS_GROUP} seconds=$5 cache=${6#off}
     # Prints a key of the Secret without a BOM, empty lines, and blanks or a CR around its lines.
     secret() {
       [ ! -e "$SECRETS_DIR/$1" ] ||
@@ -29,13 +29,14 @@ spec:
     # s3fs checks modes by itself, and objects from other clients have none.
     exec s3fs "$folder" "$MOUNT_POINT" -f -oallow_other,umask=0000 \
       "-ourl=$URL,endpoint=$REGION,use_path_request_style,stat_cache_expire=$seconds" \
-      ${uid:+"-ouid=$uid"} ${gid:+"-ogid=$gid"} ${token:+-ouse_session_token}
+      ${uid:+"-ouid=$uid"} ${gid:+"-ogid=$gid"} ${token:+-ouse_session_token} ${cache:+-oauto_cache}
   - s3
   - $(bucket)
   - $(path)
   - $(uid)
   - $(gid)
   - $(cacheSeconds)
+  - $(cache)
   parameters:
   - {name: bucket, pattern: "[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"}
   - name: path
@@ -44,6 +45,7 @@ spec:
   - {name: uid, pattern: "(0|[1-9][0-9]{0,9})?", default: ""}
   - {name: gid, pattern: "(0|[1-9][0-9]{0,9})?", default: ""}
   - {name: cacheSeconds, pattern: "[1-9][0-9]{0,5}", default: "1"}
+  - {name: cache, pattern: reads|off, default: "off"}
   env:
   - {name: URL, valueFrom: {configMapKeyRef: {name: s3, key: url}}}
   - {name: REGION, valueFrom: {configMapKeyRef: {name: s3, key: region}}}

@@ -99,8 +99,7 @@ impl Folder {
             create_open_dir(folder)?;
         }
         for folder in [&self.0.join(OUT), &self.anchors(), &pod_dir] {
-            let flags = MountFlags::NOSUID | MountFlags::NODEV;
-            mount::new("tmpfs", folder, flags, b"mode=755,size=16m")?;
+            mount_tmpfs(folder)?;
         }
         for folder in ["bin", SECRETS, OUT] {
             create_open_dir(&pod_dir.join(folder))?;
@@ -183,6 +182,20 @@ pub fn remove_target(target: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Mounts a tmpfs whose files and sockets SELinux lets a container use, where the policy has a
+/// label for that.
+fn mount_tmpfs(folder: &Path) -> Result<()> {
+    let mount = |more: &str| {
+        let (flags, options) = (MountFlags::NOSUID | MountFlags::NODEV, format!("mode=755,size=16m{more}"));
+        mount::new("tmpfs", folder, flags, options.as_bytes())
+    };
+    let has_selinux = fs::read_to_string("/proc/filesystems")?.contains("selinuxfs");
+    if has_selinux && mount(",context=system_u:object_r:container_file_t:s0").is_ok() {
+        return Ok(());
+    }
+    mount("")
 }
 
 /// Creates a folder that everybody can enter, whatever the umask.

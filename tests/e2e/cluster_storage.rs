@@ -73,7 +73,7 @@ impl Cluster<'_> {
             "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "s3"},
             "provisioner": "csi.mountlet.dev",
             "parameters": {
-                "mounter": "s3", "bucket": "example-bucket", "path": "docs",
+                "mounter": "s3", "bucket": "example-bucket", "path": "docs", "cache": "reads",
                 "mountlet.dev/subDir": "${pvc.namespace}/${pvc.name}",
                 "csi.storage.k8s.io/node-publish-secret-name": "s3-login",
                 "csi.storage.k8s.io/node-publish-secret-namespace": "${pvc.namespace}",
@@ -124,7 +124,7 @@ impl Cluster<'_> {
         let target = format!("{STORE}/default/shared/model");
         eventually("the store has the file", || in_s3(&["copyto", "model", &target]).code == 0);
 
-        // s3fs keeps its copy of a file for as long as somebody has that open.
+        // A machine may reclaim the kernel's cache at any time. s3fs keeps a copy of an open file.
         let script = format!("exec 3</data/model; md5sum <&3; {IDLE}");
         let mut set = stateful_set("reader", 10, &script);
         set["spec"]["template"]["spec"]["nodeName"] = "node".into();
@@ -135,6 +135,7 @@ impl Cluster<'_> {
             sh("kubectl logs --selector app=reader") == sum.repeat(10)
         });
         assert_eq!(mounter_pods(".spec.nodeName"), ["node"]);
+        assert_eq!(sh("kubectl exec reader-0 -- sh -c 'md5sum </data/model'"), sum);
         let sent = SENT.load(Ordering::SeqCst) - before;
         assert!((64 * MIB..80 * MIB).contains(&sent), "the store has sent {sent} bytes");
         self.delete("statefulset/reader --cascade=foreground");
