@@ -188,7 +188,8 @@ pub fn remove_target(target: &Path) -> Result<()> {
 /// label for that.
 fn mount_tmpfs(folder: &Path) -> Result<()> {
     let mount = |more: &str| {
-        let (flags, options) = (MountFlags::NOSUID | MountFlags::NODEV, format!("mode=755,size=16m{more}"));
+        let (flags, options) =
+            (MountFlags::NOSUID | MountFlags::NODEV, format!("mode=755,size=16m{more}"));
         mount::new("tmpfs", folder, flags, options.as_bytes())
     };
     let has_selinux = fs::read_to_string("/proc/filesystems")?.contains("selinuxfs");

@@ -7,11 +7,13 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::{CSIVolumeSource, PersistentVolume, SecretReference};
 use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
 
 use super::stage::{self, BLOCK_DIR, Staged};
 use super::{Access, NODE_TIMEOUT, RegisteredPlugin, failed, secrets, settings, sha256};
 use crate::csi::wire::{self, Map, NodeCapability};
 use crate::linux::{mount, mountinfo, remove};
+use crate::manifest::mounter::DRIVER;
 use crate::manifest::{CSI_PREFIX, Key, Kind, Resource};
 use crate::pending::Awaited;
 use crate::volume::ownership::FsGroup;
@@ -102,7 +104,7 @@ pub async fn publish_inline(
             .map(|secret| in_own_namespace(&secret.name)),
     };
     let (driver, settings) = find_driver(pod, &source)?;
-    let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
+    let _one_call = take_turn(pod, &source.driver, &source.handle).await;
     publish(pod, &source, &driver, &settings, Staged::default(), attempt).await
 }
 
@@ -130,9 +132,20 @@ pub async fn publish_persistent(
         secret: volume.node_publish_secret_ref.clone(),
     };
     let (driver, settings) = find_driver(pod, &source)?;
-    let _one_call = pod.node.drivers.lock_volume(&source.driver, &source.handle).await;
-    let staged = stage::hold(pod, &source, &volume, &driver).await?;
+    let _one_call = take_turn(pod, &source.driver, &source.handle).await;
+    let staged = match &*source.driver {
+        // It neither attaches nor stages, so there is nothing to note.
+        DRIVER => Staged::default(),
+        _ => stage::hold(pod, &source, &volume, &driver).await?,
+    };
     publish(pod, &source, &driver, &settings, staged, attempt).await
+}
+
+/// Waits until no other call for the volume is under way. A Mounter takes one for each pod, so that
+/// one pod's flush does not hold up another's start.
+async fn take_turn(pod: &Volumes, driver: &str, handle: &str) -> OwnedMutexGuard<()> {
+    let own = if driver == DRIVER { pod.pod.uid() } else { "" };
+    pod.node.drivers.lock_volume(driver, &format!("{handle}{own}")).await
 }
 
 /// Finds a volume's driver and its settings. It refuses a driver whose CSIDriver object does not
@@ -347,7 +360,7 @@ async fn unpublish(pod: &Volumes, folder: PathBuf, block: bool) -> Result<()> {
     };
     let (_, target) = places(pod, &data.name, block);
     let driver = node.drivers.get(&node.name, &data.driver_name)?;
-    let _one_call = node.drivers.lock_volume(&data.driver_name, &data.volume_handle).await;
+    let _one_call = take_turn(pod, &data.driver_name, &data.volume_handle).await;
     let request = wire::NodeUnpublishVolumeRequest {
         volume_id: data.volume_handle,
         target_path: driver.path(&node.files, &target),
