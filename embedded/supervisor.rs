@@ -39,6 +39,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         unserved_since: Instant::now(),
         farewell: None,
         is_finished: false,
+        is_end_planned: false,
         is_leaving: false,
     };
     supervisor.greet();
@@ -118,6 +119,8 @@ struct Supervisor<'a> {
     farewell: Option<Message>,
     /// The volume is being unmounted, so the pod has done its job.
     is_finished: bool,
+    /// The utility is to be drained, and then to end.
+    is_end_planned: bool,
     is_leaving: bool,
 }
 
@@ -178,7 +181,7 @@ impl Supervisor<'_> {
             }
             (Some(Message::Check), Some(utility)) => utility.check(),
             (Some(Message::Kill), Some(utility)) => utility.kill(),
-            (Some(Message::Terminate), Some(utility)) if !self.is_leaving => utility.terminate(),
+            (Some(Message::Terminate), Some(_)) => self.begin_planned_end(),
             (Some(Message::Finish), utility) => {
                 self.is_finished = true;
                 utility.iter_mut().for_each(Utility::finish);
@@ -205,18 +208,23 @@ impl Supervisor<'_> {
         let signals = sys::take_signals(&mut self.signals);
         if !self.is_leaving && signals.iter().any(|it| [sys::SIGTERM, sys::SIGINT].contains(it)) {
             self.is_leaving = true;
-            let is_serving = |it: &Utility| !it.is_starting && !it.is_finishing;
-            if self.config.hooks.contains_key(&Hook::PreUnmount)
-                && self.utility.as_ref().is_some_and(is_serving)
-            {
-                self.ask_for_pre_unmount();
-            }
+            self.begin_planned_end();
+        }
+    }
+
+    fn begin_planned_end(&mut self) {
+        let is_serving = |it: &Utility| !it.is_starting && !it.is_finishing;
+        if !std::mem::replace(&mut self.is_end_planned, true)
+            && self.config.hooks.contains_key(&Hook::PreUnmount)
+            && self.utility.as_ref().is_some_and(is_serving)
+        {
+            self.ask_for_pre_unmount();
         }
     }
 
     fn start(&mut self, generation: u32) {
         let Config { command, .. } = self.config;
-        self.farewell = None;
+        (self.farewell, self.is_end_planned) = (None, self.is_leaving);
         match Utility::start(generation, command, self.config.environment(), self.is_relayed) {
             Ok(utility) => self.utility = Some(utility),
             Err(error) => {
@@ -293,7 +301,8 @@ impl Supervisor<'_> {
         // After the reaping, so that a hook's verdict comes before the news of the end.
         self.tend_hooks();
         let Some(utility) = &mut self.utility else { return };
-        if self.is_leaving && !utility.is_terminating && self.pre_unmount == PreUnmount::NotDue {
+        if self.is_end_planned && !utility.is_terminating && self.pre_unmount == PreUnmount::NotDue
+        {
             utility.terminate();
         }
         let has_spoken = utility.output.copy();

@@ -29,6 +29,7 @@ pub struct Deletions(Mutex<HashMap<String, Job>>);
 struct Job {
     /// That of the latest request.
     target: String,
+    deletion: Deletion,
     open: Arc<OpenVolume>,
     result: watch::Receiver<Option<Result<(), Status>>>,
     _cancel: DropGuard,
@@ -51,6 +52,7 @@ impl Deletions {
         let mounter = volumes.mounter(request, deadline).await?;
         let (open, mut result) = {
             let mut jobs = self.0.lock();
+            jobs.retain(|known, job| *known != id || job.deletion == deletion);
             let job = match jobs.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(place) => {
@@ -88,26 +90,28 @@ impl Job {
         let (backend, settings) = (volumes.backend.clone(), volumes.core.settings);
         let job = Self {
             target: open.record.request.target.clone(),
+            deletion,
             open: open.clone(),
             result,
             _cancel: cancelled.clone().drop_guard(),
         };
         tokio::spawn(async move {
-            let removed =
-                cancelled.run_until_cancelled(remove(&open, sub_dir, deletion, settings)).await;
+            let request = &open.record.request;
+            let removed = tokio::select! {
+                biased;
+                () = cancelled.cancelled() => Err(Status::aborted("it is no longer wanted")),
+                () = backend.deletion_given_up(&request.attributes, deletion) => Err(Status::aborted("it has been given up")),
+                removed = remove(&open, sub_dir, deletion, settings) => removed,
+            };
             unmount(&open).await;
             let failed_flush = open.failed_flush.lock().take();
-            let result = removed.map(|removed| match (removed?, failed_flush) {
-                (_, Some(failure)) => Err(Status::internal(failure)),
-                (kept, None) => {
-                    let request = &open.record.request;
-                    kept.iter().for_each(|why| {
-                        backend.record(Event::of(request, EventKind::FolderKept, why))
-                    });
-                    Ok(())
-                }
-            });
-            sender.send_replace(result);
+            sender.send_replace(Some(removed.and_then(|kept| {
+                failed_flush.map_or(Ok(()), |failure| Err(Status::internal(failure)))?;
+                let tell =
+                    |why: &Kept| backend.record(Event::of(request, EventKind::FolderKept, why));
+                kept.iter().for_each(tell);
+                Ok(())
+            })));
         });
         job
     }

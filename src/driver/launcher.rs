@@ -71,6 +71,10 @@ impl PodLauncher {
         self.next.lock().offer = definition;
     }
 
+    pub fn forget_rejection(&self) {
+        self.record.lock().rejected = None;
+    }
+
     /// Returns the pod of the definition on offer, unless that is in use or has been rolled back.
     pub fn due(&self) -> Option<Pod> {
         let (record, next) = (self.record.lock(), self.next.lock());

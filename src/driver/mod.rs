@@ -66,6 +66,15 @@ pub trait Backend: Send + Sync {
         Deletion::Folder
     }
 
+    /// Waits until a deletion that `DeleteVolume` has begun may no longer go on as `deletion`.
+    fn deletion_given_up<'a>(
+        &'a self,
+        _volume: &'a Attributes,
+        _deletion: Deletion,
+    ) -> BoxFuture<'a, ()> {
+        Box::pin(std::future::pending())
+    }
+
     /// Tells whether pods have tokens of their service accounts.
     fn has_tokens(&self) -> bool {
         false

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::mem;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
@@ -127,6 +128,7 @@ impl MounterService {
             }
             return linux::create_mount_point(target, true).map_err(uncertain);
         }
+        let mut is_first_attempt = true;
         loop {
             let open = self.find_or_admit(target, request, given, deadline).await?;
             if !open.is_ending() {
@@ -139,7 +141,9 @@ impl MounterService {
                     return Ok(());
                 }
                 match open.volume.publish(request.publication(target), deadline).await {
-                    Err(Error::Unmounted) if open.is_ending() => {}
+                    // Once only, as it may be this call's Secret that is out of date.
+                    Err(Error::Unmounted)
+                        if open.is_ending() && mem::take(&mut is_first_attempt) => {}
                     result => return result.map_err(status_of),
                 }
             }

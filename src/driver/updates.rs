@@ -23,16 +23,23 @@ use crate::mounter::{Error, EventKind, Health, Restart};
 const AT_ONCE: usize = 2;
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(300));
 
-/// The turns of the volumes that wait for a restart, by their Mounter.
-#[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<Semaphore>>>);
+/// The turns of one Mounter's volumes.
+pub struct Turns {
+    restarts: Semaphore,
+    /// A slow pull must hold up no restart for a Secret.
+    pulls: Semaphore,
+}
 
-impl Turns {
-    pub fn of(&self, mounter: &str) -> Arc<Semaphore> {
+#[derive(Default)]
+pub struct TurnsByMounter(Mutex<HashMap<String, Weak<Turns>>>);
+
+impl TurnsByMounter {
+    pub fn of(&self, mounter: &str) -> Arc<Turns> {
         let mut all = self.0.lock();
         all.retain(|_, turns| turns.strong_count() > 0);
         let slot = all.entry(mounter.to_owned()).or_default();
-        let turns = slot.upgrade().unwrap_or_else(|| Arc::new(Semaphore::new(AT_ONCE)));
+        let new = || Turns { restarts: Semaphore::new(AT_ONCE), pulls: Semaphore::new(AT_ONCE) };
+        let turns = slot.upgrade().unwrap_or_else(|| Arc::new(new()));
         *slot = Arc::downgrade(&turns);
         turns
     }
@@ -41,7 +48,7 @@ impl Turns {
 pub struct Updater {
     pub backend: Arc<dyn Backend>,
     pub open: Arc<OpenVolume>,
-    pub turns: Arc<Semaphore>,
+    pub turns: Arc<Turns>,
     /// The volume's, as a hostPath names it.
     pub folder: PathBuf,
     pub heal_wait: Duration,
@@ -112,7 +119,7 @@ impl Updater {
                             .map(drop)
                     };
                     tokio::select! {
-                        () = self.open.secret_changed.notified() => continue,
+                        () = self.secret_changes() => continue,
                         Some(()) = serves_anew => continue,
                     }
                 }
@@ -124,23 +131,44 @@ impl Updater {
                 _ => {}
             }
             tokio::select! {
-                () = self.open.secret_changed.notified() => {}
+                () = self.secret_changes() => {}
                 () = backoff.sleep() => {}
             }
         }
     }
 
+    /// Waits for a change of the Secret. A definition that was rolled back may have lacked just that.
+    async fn secret_changes(&self) {
+        self.open.secret_changed.notified().await;
+        self.open.launcher.forget_rejection();
+    }
+
     async fn restart_if_outdated(&self) -> Result<(), Error> {
         let OpenVolume { volume, launcher, .. } = &*self.open;
-        let deadline = || Instant::now() + 2 * self.heal_wait;
-        let _turn = self.turns.acquire().await;
-        // The Secret comes first, as the old pod may need it to store what it has cached.
-        volume.restart(Restart::Utility, deadline()).await?;
-        let Some(pod) = launcher.due() else { return Ok(()) };
-        if image_trial::is_needed(&launcher.pod(), &pod) {
-            image_trial::run(self.backend.clone(), pod).await.map_err(Error::Uncertain)?;
+        let restart = async |restart| {
+            let _turn = self.turns.restarts.acquire().await;
+            // The pod may have been replaced meanwhile, for another reason.
+            if restart == Restart::Supervisor && launcher.due().is_none() {
+                return Ok(());
+            }
+            volume.restart(restart, Instant::now() + 2 * self.heal_wait).await
+        };
+        loop {
+            // The Secret comes first, as the old pod may need it to store what it has cached.
+            restart(Restart::Utility).await?;
+            let Some(pod) = launcher.due() else { return Ok(()) };
+            if image_trial::is_needed(&launcher.pod(), &pod) {
+                let pull = async {
+                    let _turn = self.turns.pulls.acquire().await;
+                    image_trial::run(self.backend.clone(), pod).await
+                };
+                tokio::select! {
+                    pulled = pull => pulled.map_err(Error::Uncertain)?,
+                    () = self.secret_changes() => continue,
+                }
+            }
+            return restart(Restart::Supervisor).await;
         }
-        volume.restart(Restart::Supervisor, deadline()).await
     }
 
     fn report(&self, cause: &str) {

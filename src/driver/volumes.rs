@@ -14,7 +14,7 @@ use super::open_volume::OpenVolume;
 use super::pod::Place;
 use super::record::{self, CURE, Definition, Nature, Record};
 use super::request::{Circumstances, PublishRequest};
-use super::updates::{Turns, Updater};
+use super::updates::{TurnsByMounter, Updater};
 use super::{Backend, Event, KubeletPaths, deletion, image_trial, paths, pod};
 use crate::linux::mount;
 use crate::log::OrLog;
@@ -31,7 +31,7 @@ pub struct Volumes {
     pub paths: KubeletPaths,
     pub core: Core,
     by_id: Arc<Mutex<HashMap<String, Entry>>>,
-    turns: Turns,
+    turns: TurnsByMounter,
 }
 
 #[derive(Clone)]
@@ -57,7 +57,8 @@ pub struct VolumeState {
 impl Volumes {
     /// Takes over what an earlier driver left. A fault in one folder harms no other.
     pub fn adopt(backend: Arc<dyn Backend>, paths: KubeletPaths, core: Core) -> Result<Self> {
-        let volumes = Self { backend, paths, core, by_id: Arc::default(), turns: Turns::default() };
+        let volumes =
+            Self { backend, paths, core, by_id: Arc::default(), turns: Default::default() };
         let folders = volumes.paths.all_folders()?;
         tokio::spawn(image_trial::delete_leftovers(Arc::clone(&volumes.backend)));
         for folder in folders {

@@ -65,7 +65,13 @@ impl SubDir {
             }
         }
         if !exists {
-            let made = make_all(root, &self.path).map_err(|errno| self.explain(errno))?;
+            let made = make_all(root, &self.path).or_else(|errno| {
+                // Somebody may now make it by hand.
+                if self.holder.is_some() {
+                    remove_note(root, &notes_of(&self.path), MADE)?;
+                }
+                Err(self.explain(errno))
+            })?;
             // Any pod's user may write, as in an emptyDir. Many stores have no modes.
             let _ = rustix::fs::chmod(linux::fd_path(&made), Mode::from_raw_mode(0o777));
         }
@@ -81,6 +87,10 @@ impl SubDir {
                 remove_note(root, &place, MADE)?;
             }
             write_note(root, &place, &own)?;
+        }
+        if notes.contains(&format!("{LEFT}{holder}")) {
+            // Its deletion has been given up.
+            remove_note(root, &place, &format!("{LEFT}{holder}"))?;
         }
         for folder in self.path.ancestors().filter(|it| *it != "") {
             if let Some(note) =
@@ -384,6 +394,7 @@ mod tests {
         store.mount("old", "a").unwrap();
         fs::write(store.at(".mountlet/a/.mountlet/left-by-old"), "").unwrap();
         assert!(format!("{:#}", store.mount("new", "a/b").unwrap_err()).contains("being deleted"));
+        store.mount("old", "a").unwrap();
         store.delete("old", "a");
         store.mount("new", "a/b").unwrap();
     }

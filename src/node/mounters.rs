@@ -163,6 +163,21 @@ impl Backend for LocalBackend {
         folders::deletion_of(&self.api.store, volume)
     }
 
+    fn deletion_given_up<'a>(
+        &'a self,
+        volume: &'a Attributes,
+        deletion: Deletion,
+    ) -> BoxFuture<'a, ()> {
+        async move {
+            let store = &self.api.store;
+            let mut changes = store.watch(&[Kind::PersistentVolume]);
+            while !folders::is_retained(store, volume) && self.deletion_of(volume) == deletion {
+                changes.next().await;
+            }
+        }
+        .boxed()
+    }
+
     fn create_pod(&self, mut pod: Pod) -> BoxFuture<'_, Result<()>> {
         // A pod with such an owner is background work.
         pod.metadata.owner_references = Some(vec![OwnerReference {

@@ -188,6 +188,7 @@ fn a_stateful_set_gets_claims_that_grow_and_heal() {
             let set = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "db"}, "spec": {
                 "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec},
                 "volumeClaimTemplates": [claim("data", "c")],
+                "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Delete"},
             }});
             let mut larger = claim("data-db-0", "c");
             larger["spec"]["resources"]["requests"]["storage"] = "5Gi".into();
@@ -207,7 +208,8 @@ fn a_stateful_set_gets_claims_that_grow_and_heal() {
             apply(&[larger]);
             ctl("wait pvc/data-db-0 --for=jsonpath={.status.capacity.storage}=5Gi --timeout=60s");
             assert!(ctl("get pv").contains("5Gi"));
-            ctl("delete statefulset/db pvc/data-db-0 storageclass/c");
+            ctl("delete mounter/m statefulset/db storageclass/c --timeout=90s");
+            assert_eq!(top_of_store(), "greeting sub ");
             assert_nothing_is_left();
             serve.stop(Signal::TERM);
         }
@@ -251,5 +253,25 @@ fn a_wrong_class_is_named_by_check_and_by_an_event() {
         apply(&[mounter("closed", json!({})), pod("app", claimed("c3"), IDLE)]);
         ready("app");
         serve.finish();
+    });
+}
+
+#[test]
+fn a_deletion_that_is_given_up_while_its_store_hangs_keeps_the_folder() {
+    with_bindfs(|_| {
+        let serve = Serve::start(&[]);
+        let script = "while [ -e $1/down ]; do sleep 0.0501; done; exec bindfs -f $1 $MOUNT_POINT";
+        apply(&[mounter("m", scripted(script)), class("c", sub_dir("${pvc.name}"), json!({}))]);
+        use_claim("a", "c");
+        fs::write(SWITCH, "").unwrap();
+        ctl("delete pvc a --wait=false");
+        Process::wait_for("the utility", |words| words == ["sleep", "0.0501"]);
+        let mut volume = ctl("get pv -o json").parse::<Value>().unwrap()["items"][0].take();
+        volume["spec"]["persistentVolumeReclaimPolicy"] = "Retain".into();
+        apply(&[volume]);
+        ctl("wait pvc/a --for=delete --timeout=90s");
+        assert_nothing_is_left();
+        assert!(stored("a/a").exists());
+        serve.stop(Signal::TERM);
     });
 }

@@ -9,6 +9,7 @@ use crate::claims::secret;
 use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
 use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
+use crate::mounter_hooks::cached;
 use crate::sandbox::{eventually, sh};
 use crate::serve::ctl;
 use crate::sharing::{mounter_pods, start};
@@ -81,9 +82,15 @@ fn a_rolling_update_or_its_roll_back_is_not_noticed() {
         // What has been rolled back is not tried again.
         serve.stop(Signal::KILL);
         let serve = Serve::start(&[]);
+        await_starts("v1 old, v1 new, v2 new, v2 new, v2 new, ");
+        // Neither of these two mounts without the other.
+        let script =
+            "test $key = wrong && echo v4 >>$1/starts && exec bindfs -f -p a+rwX $1 $MOUNT_POINT";
+        apply(&[rolling("v4", scripted(script))]);
+        await_event("the changed Mounter");
         apply(&[secret("login", "wrong")]);
         await_event("access denied");
-        await_starts("v1 old, v1 new, v2 new, v2 new, v2 new, v2 new, ");
+        await_starts("v1 old, v1 new, v2 new, v2 new, v2 new, v2 new, v2 new, v4, ");
         assert!(
             !events().contains("VolumeInterrupted") && !events().contains("CrashLoop"),
             "{}",
@@ -154,5 +161,25 @@ fn utilities_are_restarted_two_at_a_time() {
         ctl("delete pods --all");
         assert_nothing_is_left();
         serve.stop(Signal::TERM);
+    });
+}
+
+#[test]
+fn a_restart_for_a_secret_is_drained() {
+    with_bindfs(|_| {
+        for healing in each_healing() {
+            let serve = Serve::start(&[]);
+            let rolling = merged(healing, json!({"updateStrategy": "RollingUpdate"}));
+            apply(&[
+                mounter("m", merged(cached("cp /tmp/c/* $1", json!({})), rolling)),
+                secret("login", "old"),
+                app(IDLE),
+            ]);
+            fs::write(Process::app("app").path("/data/result"), "done").unwrap();
+            apply(&[secret("login", "new")]);
+            await_event("VolumeUpdated");
+            assert_eq!(sh(&format!("cat {DOCS}/result; rm {DOCS}/result")), "done");
+            serve.finish();
+        }
     });
 }

@@ -8,8 +8,8 @@ use anyhow::anyhow;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::alarms::Holdup;
+use super::credentials::Keys;
 use super::teardown::Flush;
-use super::update::Keys;
 use super::{BACKOFF, Interruption, Service, State, Stop, VolumeTask};
 use crate::manifest::mounter::Mode;
 use crate::mounter::connections::{Connections, Server};

@@ -37,7 +37,7 @@ impl<M: Mounts> VolumeTask<M> {
         let is_kept = self.connections.borrow().exposed().is_some();
         self.connections.send_modify(Connections::expose);
         let has_dead = self.connections.borrow().dead().next().is_some();
-        self.is_updated = self.conclude_update().await;
+        self.conclude_update().await;
         match self.service {
             Service::Pending => {
                 self.publications.bind_all(self.live_anchor()?, &self.reporter).await?;
@@ -108,7 +108,7 @@ impl<M: Mounts> VolumeTask<M> {
 
     fn report_healing(&self, outage: Duration, outcome: &str) {
         let rounded = humantime::format_duration(Duration::from_millis(outage.as_millis() as u64));
-        if self.is_updated {
+        if self.update.is_done {
             self.report(EventKind::Updated, format!("updated within {rounded}; {outcome}"));
         } else {
             self.report(EventKind::Healed(outage), format!("healed after {rounded}; {outcome}"));

@@ -6,6 +6,7 @@
 mod adoption;
 mod alarms;
 mod attachment;
+mod credentials;
 mod dead;
 mod departure;
 mod hooks;
@@ -44,13 +45,14 @@ use crate::manifest::mounter::Mode;
 use crate::protocol::{Hook, Message};
 use alarms::{Alarms, Limits};
 use attachment::Gap;
+use credentials::Keys;
 use dead::{DeadConnections, Notice};
 use departure::Departure;
 use publications::{Demand, Publications};
 use reporter::Reporter;
 use serving::sleep_until_any;
 use teardown::Flush;
-use update::{Keys, Planned};
+use update::Update;
 
 /// The pauses between attempts at a utility that fails, or at a step of the teardown.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
@@ -158,15 +160,7 @@ struct VolumeTask<M: Mounts> {
     is_drain_due: bool,
     departure: Option<Departure>,
     keys: Keys,
-    planned: Option<Planned>,
-    /// When the latest supervisor was asked for.
-    trial_began: Instant,
-    /// The supervisor has a definition that has been given up.
-    must_replace_supervisor: bool,
-    /// This outage has had a trial that failed.
-    is_rolled_back: bool,
-    /// The serving generation has brought an update.
-    is_updated: bool,
+    update: Update,
 }
 
 /// Starts a volume's task in the current span. `mounts` is given a view of its connections.
@@ -222,11 +216,7 @@ pub fn spawn<M: Mounts>(
         is_drain_due: false,
         departure: None,
         keys: Keys::default(),
-        planned: None,
-        trial_began: Instant::now(),
-        must_replace_supervisor: false,
-        is_rolled_back: false,
-        is_updated: false,
+        update: Update::default(),
     };
     tokio::spawn(task.run(origin).in_current_span());
     Volume { requests: handle_requests, health: handle_health }
@@ -292,7 +282,7 @@ impl<M: Mounts> VolumeTask<M> {
                 self.hooks.restart_after.filter(|_| is_replacing && self.cause_of_kill.is_none());
             let overstay = patience.map(|limit| self.started + limit);
             let (kill_at, end_of_trial) =
-                (self.planned.as_ref().and_then(|it| it.kill_at), self.end_of_trial());
+                (self.update.planned.as_ref().and_then(|it| it.kill_at), self.end_of_trial());
             // The supervisor comes after the host, so that it cannot keep a deletion waiting.
             tokio::select! {
                 biased;

@@ -51,9 +51,9 @@ impl<M: Mounts> VolumeTask<M> {
         };
         match self.service {
             Service::Pending => Err(Stop::NeverMounted(cause)),
-            Service::Up { .. } if self.planned.is_some() => {
+            Service::Up { .. } if self.update.planned.is_some() => {
                 self.begin_outage("it is being updated").await;
-                self.planned.iter_mut().for_each(|planned| planned.kill_at = None);
+                self.update.planned.iter_mut().for_each(|planned| planned.kill_at = None);
                 self.backoff.reset();
                 Ok(State::Launching)
             }

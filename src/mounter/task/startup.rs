@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use tokio::time::{Instant, timeout};
 
 use super::alarms::Holdup;
+use super::credentials::Keys;
 use super::teardown::{Flush, STOP_TIME};
-use super::update::Keys;
 use super::{Interruption, Service, State, VolumeTask};
 use crate::log::OrLog;
 use crate::manifest::mounter::Mode;
@@ -55,7 +55,7 @@ impl<M: Mounts> VolumeTask<M> {
         control: &mut ControlSocket,
     ) -> Result<State, Interruption> {
         match &self.utility {
-            Utility::Idle { .. } if self.must_replace_supervisor => {
+            Utility::Idle { .. } if self.update.must_replace_supervisor => {
                 self.utility = Utility::NoSupervisor;
                 Ok(State::Launching)
             }
@@ -105,16 +105,16 @@ impl<M: Mounts> VolumeTask<M> {
         self.take_departure_verdict(Ok(())).await;
         self.free_utility().await;
         self.during(launcher.stop()).await??;
-        if self.must_replace_supervisor {
+        if self.update.must_replace_supervisor {
             // It would call again, and be taken for its successor.
             self.during(timeout(STOP_TIME, launcher.stopped()))
                 .await?
                 .or_debug("see a supervisor go");
-            self.must_replace_supervisor = false;
+            self.update.must_replace_supervisor = false;
         }
         while control.hellos.try_recv().is_ok() {}
         let launching = launcher.launch();
-        self.trial_began = Instant::now();
+        self.update.launched = Some(Instant::now());
         self.reporter.waits_for(format_args!("{} has not started yet", launcher.describe()));
         self.during(launching).await??;
         let (place, mut known) = (launcher.describe(), None);

@@ -6,34 +6,30 @@
 use std::mem;
 use std::sync::Arc;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, anyhow};
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::publications::answer;
 use super::{Service, State, VolumeTask};
 use crate::log::OrLog;
-use crate::mounter::Error::Failed;
+use crate::mounter::Error::{Failed, Pending};
 use crate::mounter::mounts::Mounts;
 use crate::mounter::volume::Reply;
-use crate::mounter::{Credentials, EventKind, Restart};
+use crate::mounter::{EventKind, Restart};
 use crate::protocol::Message;
 
-/// A volume's credentials: those that it has been given, and those that its utility has.
+/// What is known of the update that the present outage brings, if it brings one.
 #[derive(Default)]
-pub struct Keys {
-    /// The latest from the host.
-    given: Credentials,
-    /// Those in the volume's folder. They differ from `given` only after a roll-back.
-    written: Credentials,
-    /// Those of the latest generation, which it may quote however old they are.
-    started: Credentials,
-    /// The Secret has changed since the running generation was started.
-    is_outdated: bool,
-    /// What the serving generation was started with, while that is outdated.
-    proven: Option<Credentials>,
-    /// The next generation is to get `proven`.
-    falls_back: bool,
+pub struct Update {
+    pub planned: Option<Planned>,
+    /// When the latest supervisor was asked for.
+    pub launched: Option<Instant>,
+    /// The supervisor has a definition that has been given up.
+    pub must_replace_supervisor: bool,
+    has_failed: bool,
+    /// The outage has ended with something new.
+    pub is_done: bool,
 }
 
 /// A restart that the host has asked for.
@@ -44,70 +40,41 @@ pub struct Planned {
     waiting: Vec<Reply>,
 }
 
-impl Keys {
-    pub fn new(credentials: Credentials, is_outdated: bool) -> Self {
-        let [given, written, started] = [(); 3].map(|()| credentials.clone());
-        Self { given, written, started, is_outdated, ..Self::default() }
-    }
-}
-
 impl<M: Mounts> VolumeTask<M> {
-    pub(super) async fn take_credentials(&mut self, credentials: Credentials) {
-        let mut next = credentials.clone();
-        if credentials.secrets == self.keys.given.secrets {
-            // A Secret that has been rolled back stays so.
-            next.secrets = self.keys.written.secrets.clone();
-        } else if !mem::replace(&mut self.keys.is_outdated, true) && self.reporter.is_serving() {
-            self.keys.proven = Some(self.keys.written.clone());
-        }
-        self.keys.given = credentials;
-        self.write_credentials(next).await.or_warn("write a volume's Secret");
-    }
-
-    async fn write_credentials(&mut self, credentials: Credentials) -> Result<()> {
-        if credentials != self.keys.written {
-            let all = [&credentials, &self.keys.written, &self.keys.started].into_iter();
-            self.reporter.hide(all.flat_map(Credentials::values));
-            self.mounts.write_credentials(credentials.clone(), self.keys.is_outdated).await?;
-            self.keys.written = credentials;
-        }
-        Ok(())
-    }
-
-    /// Gives the generation that is about to start the current Secret, unless that has just failed.
-    pub(super) async fn hand_over_credentials(&mut self) -> Result<()> {
-        let mut next = self.keys.given.clone();
-        if let Some(proven) = self.keys.proven.as_ref().filter(|_| self.keys.falls_back) {
-            next.secrets = proven.secrets.clone();
-        }
-        if mem::take(&mut self.keys.is_outdated) {
-            self.mounts.write_credentials(self.keys.written.clone(), false).await?;
-        }
-        self.write_credentials(next.clone()).await?;
-        self.keys.started = next;
-        Ok(())
-    }
-
     /// Has the utility drained and ended. The states then go on as after any end.
     pub(super) fn take_restart(&mut self, restart: Restart, reply: Reply) {
+        if matches!(self.service, Service::Up { .. }) && self.state != State::Serving {
+            return answer([reply], &Err(Pending("the volume is being taken over".to_owned())));
+        }
+        let is_fresh = match self.service {
+            Service::Down { since } => since.elapsed() < self.settings.heal_wait,
+            _ => true,
+        };
+        if let Some(planned) = &mut self.update.planned
+            && [planned.restart, restart] == [Restart::Utility; 2]
+            && is_fresh
+        {
+            // The successor may be storing a cache, which would go with its pod.
+            return planned.waiting.push(reply);
+        }
         let is_needed = match restart {
-            Restart::Utility => self.keys.is_outdated && self.state == State::Serving,
+            Restart::Utility => self.keys.is_outdated() && self.state == State::Serving,
             Restart::Supervisor => self.service != Service::Pending,
         };
         if !is_needed || self.is_served_by_kernel() {
             let refusal = Failed("a mount that the kernel serves is never replaced".to_owned());
             return answer([reply], &if is_needed { Err(refusal) } else { Ok(()) });
         }
-        if restart == Restart::Supervisor && self.keys.written != self.keys.given {
-            // The new definition must not fail for a Secret that has been rolled back.
-            (self.keys.proven, self.keys.falls_back) = (Some(self.keys.written.clone()), true);
+        if restart == Restart::Supervisor {
+            self.keys.try_again();
         }
-        let mut waiting = self.planned.take().map(|it| it.waiting).unwrap_or_default();
+        let mut waiting = self.update.planned.take().map(|it| it.waiting).unwrap_or_default();
         waiting.retain(|earlier| !earlier.is_closed());
         waiting.push(reply);
-        let kill_at =
-            (restart == Restart::Utility).then(|| Instant::now() + self.settings.flush_wait);
-        self.planned = Some(Planned { restart, kill_at, waiting });
+        // A relay has as long to close the files as the hook has to run.
+        let time = self.settings.flush_wait + 2 * self.hooks.pre_unmount.unwrap_or_default();
+        let kill_at = (restart == Restart::Utility).then(|| Instant::now() + time);
+        self.update.planned = Some(Planned { restart, kill_at, waiting });
         if restart == Restart::Utility {
             self.utility.tell(&Message::Terminate);
         } else if self.utility.supervisor().is_some() || self.state == State::Launching {
@@ -122,8 +89,13 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     pub(super) fn end_planned_wait(&mut self) {
+        // A relay repeats what was not stored, or says so by itself.
+        if self.relay.is_none() && !self.spec.restrictions.read_only {
+            let message = "writes may be lost: the utility has not ended for its restart";
+            self.report(EventKind::FlushCutShort, message);
+        }
         self.utility.tell(&Message::Kill);
-        self.planned.iter_mut().for_each(|planned| planned.kill_at = None);
+        self.update.planned.iter_mut().for_each(|planned| planned.kill_at = None);
     }
 
     /// Tells whether the generation that is starting has something new, and a way back.
@@ -134,9 +106,7 @@ impl<M: Mounts> VolumeTask<M> {
 
     /// Only a restart that was asked for may go back to an old Secret.
     fn is_secret_on_trial(&self) -> bool {
-        self.planned.as_ref().is_some_and(|it| it.restart == Restart::Utility)
-            && self.keys.proven.is_some()
-            && !self.keys.falls_back
+        self.update.planned.is_some() && self.keys.can_fall_back()
     }
 
     /// Returns when a trial is given up. Half of the time for which calls wait is left for the way back.
@@ -144,11 +114,15 @@ impl<M: Mounts> VolumeTask<M> {
         let Service::Down { since } = self.service else { return None };
         let is_starting = !matches!(self.state, State::Attaching | State::Pausing { .. });
         (is_starting && self.is_on_trial())
-            .then(|| self.trial_began.max(since) + self.settings.heal_wait / 2)
+            .then(|| self.update.launched.unwrap_or(since).max(since) + self.settings.heal_wait / 2)
     }
 
     pub(super) fn overlong_trial(&mut self) -> Error {
-        self.trial_began = Instant::now();
+        self.update.launched = Some(Instant::now());
+        if self.launcher.is_on_trial() && self.is_secret_on_trial() {
+            // There is no time left to find out which of the two is at fault.
+            self.keys.fall_back();
+        }
         let limit = humantime::format_duration(self.settings.heal_wait / 2);
         let health = self.reporter.health();
         anyhow!("after {limit}, {}", health.wait_reason().unwrap_or("it does not answer"))
@@ -157,42 +131,41 @@ impl<M: Mounts> VolumeTask<M> {
     /// Goes back to what served before, if a trial has failed. Returns whether it has.
     pub(super) async fn roll_back(&mut self, cause: &Error) -> bool {
         if !self.is_on_trial() {
-            // If the old Secret fails too, the new one is tried again, and from then on.
-            if mem::take(&mut self.keys.falls_back) {
-                self.keys.proven = None;
-            }
+            self.keys.note_failure();
             return false;
         }
-        let what = if self.launcher.is_on_trial() {
+        let is_secret_on_trial = self.is_secret_on_trial();
+        if is_secret_on_trial {
+            self.keys.fall_back();
+        }
+        let has_run = self.utility.supervisor().is_some();
+        let what = if self.launcher.is_on_trial() && !(is_secret_on_trial && has_run) {
             self.launcher.end_trial(false).await.or_warn("record a roll-back");
             self.utility.tell(&Message::Kill);
-            self.must_replace_supervisor = self.utility.supervisor().is_some();
+            self.update.must_replace_supervisor = has_run;
             format!("Mounter {}", self.spec.mounter)
         } else {
-            self.keys.falls_back = true;
             "Secret".to_owned()
         };
         let message = format!(
             "the changed {what} does not mount, so the volume goes back to the last one: {cause:#}"
         );
         self.report(EventKind::RolledBack, message);
-        self.is_rolled_back = true;
+        self.update.has_failed = true;
         true
     }
 
-    /// Notes that a generation serves. Returns whether it has brought an update.
-    pub(super) async fn conclude_update(&mut self) -> bool {
+    /// Notes that a generation serves.
+    pub(super) async fn conclude_update(&mut self) {
         let is_new_definition = self.launcher.is_on_trial();
         if is_new_definition {
             self.launcher.end_trial(true).await.or_warn("record an update");
         }
-        if !self.keys.is_outdated {
-            self.keys.proven = None;
-        }
-        self.keys.falls_back = false;
-        let planned = self.planned.take();
+        self.keys.note_success();
+        let planned = self.update.planned.take();
         let is_new_secret = planned.as_ref().is_some_and(|it| it.restart == Restart::Utility);
         answer(planned.into_iter().flat_map(|it| it.waiting), &Ok(()));
-        !mem::take(&mut self.is_rolled_back) && (is_new_definition || is_new_secret)
+        let has_failed = mem::take(&mut self.update.has_failed);
+        self.update.is_done = is_new_definition || is_new_secret && !has_failed;
     }
 }

@@ -96,6 +96,8 @@ pub struct World {
     /// The definition on trial, in the same way.
     pub trial: Option<Option<Fault>>,
     pub updates: u32,
+    /// After so many launches, the utility takes [`WRONG`] too.
+    pub takes_any_key_after: Option<u32>,
     pub events: Vec<(PathBuf, EventKind, String)>,
     pub has_utility_mount: bool,
     callers: Option<mpsc::UnboundedSender<Peer>>,
@@ -216,7 +218,9 @@ impl Fake {
         world.starts += 1;
         world.supervisor.as_mut().unwrap().running = Some(generation);
         world.started_with = world.credentials.clone();
-        if world.has(Fault::UtilityExits) || world.credentials.secrets["key"] == WRONG {
+        let takes_any = world.takes_any_key_after.is_some_and(|it| world.launches > it);
+        if world.has(Fault::UtilityExits) || world.credentials.secrets["key"] == WRONG && !takes_any
+        {
             world.end_utility(1 << 8);
         } else if world.has(Fault::UtilityNeverMounts) {
             world.tell_core(

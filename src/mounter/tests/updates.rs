@@ -61,7 +61,9 @@ fn a_utility_that_does_not_end_for_an_update_is_killed() {
     for host in serving() {
         host.world().faults.insert(Fault::FlushHangs);
         host.rotate("new-key");
-        assert_eq!(host.update(Restart::Utility).as_secs(), 31);
+        assert_eq!(host.update(Restart::Utility).as_secs(), 51);
+        let is_relayed = host.world().healing == Healing::Transparent;
+        assert_eq!(host.reasons().contains(&"FlushCutShort"), !is_relayed);
         host.assert_whole();
     }
 }
@@ -76,6 +78,19 @@ fn a_secret_that_does_not_mount_is_rolled_back_and_spoils_no_new_definition() {
         host.world().offer = Some(None);
         host.update(Restart::Supervisor);
         assert!(host.world().started_with == key(SECRET) && host.world().updates == 1);
+        host.assert_whole();
+    }
+}
+
+#[test]
+fn a_secret_that_only_the_new_definition_can_use_comes_with_that() {
+    for host in serving() {
+        host.rotate(WRONG);
+        host.update(Restart::Utility);
+        host.world().offer = Some(None);
+        host.world().takes_any_key_after = Some(1);
+        host.update(Restart::Supervisor);
+        assert!(host.world().started_with == key(WRONG) && host.world().updates == 1);
         host.assert_whole();
     }
 }
@@ -109,6 +124,21 @@ fn a_definition_that_does_not_mount_is_rolled_back_before_calls_fail() {
             assert!(host.world().updates == 0 && host.world().relay_starts <= 1);
             host.assert_whole();
         }
+    }
+}
+
+#[test]
+fn nothing_is_restarted_while_it_is_taken_over() {
+    for mut host in serving() {
+        host.world().faults.insert(Fault::SurveyFails);
+        host.restart();
+        let restart = async {
+            let deadline = Instant::now() + Duration::from_secs(5);
+            host.volume.as_ref().unwrap().restart(Restart::Supervisor, deadline).await
+        };
+        assert!(matches!(host.process.block_on(restart), Err(Error::Pending(_))));
+        host.pass_seconds(1);
+        assert!(host.world().running().is_some());
     }
 }
 

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim};
 
-use super::{annotation, class_of, volume_of};
+use super::{ClaimController, annotation, class_of, volume_of};
 use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::{Attributes, Deletion};
 use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource};
-use crate::node::api_server::ApiServer;
 use crate::node::object::is_deleting;
 use crate::store::Store;
 
@@ -35,12 +34,20 @@ pub fn deletion_of(store: &Store, own: &Attributes) -> Deletion {
     }
 }
 
+pub fn is_retained(store: &Store, own: &Attributes) -> bool {
+    let volume = own.holder.as_ref().and_then(|name| store.get::<PersistentVolume>("", name));
+    volume.is_some_and(|volume| !goes_with_its_claim(&volume))
+}
+
 /// Removes the deleted Mounters and Secrets that no deletion of a folder waits for. They are mostly
 /// in one file with their claims.
-pub fn forget_unneeded(api: &ApiServer) -> Result<()> {
+pub fn forget_unneeded(claims: &ClaimController) -> Result<()> {
+    let api = &claims.api;
     let objects =
         [Kind::Mounter, Kind::Secret].into_iter().flat_map(|kind| api.store.objects(kind));
     for key in objects.filter(|it| it.metadata().deletion_timestamp.is_some()).map(|it| it.key()) {
+        // An owner may have gone a moment ago.
+        claims.collect_garbage()?;
         let needs_it = |volume: &Arc<PersistentVolume>| match key.kind {
             Kind::Mounter => attributes(volume).is_some_and(|it| it.mounter == key.name),
             _ => secret_of(volume).as_ref() == Some(&key),

@@ -249,7 +249,8 @@ impl Engine {
             Instant::now() + workloads::RETRY
         });
         let due = self.workloads.reconcile().into_iter().chain(retry).min();
-        claims::folders::forget_unneeded(&self.api).or_warn("remove a deleted Mounter or Secret");
+        claims::folders::forget_unneeded(&self.claims)
+            .or_warn("remove a deleted Mounter or Secret");
         let pods = self.api.store.list::<Pod>();
         self.mounters.start_if_needed(&self.nodes, &pods);
         for pod in &pods {
