@@ -90,7 +90,9 @@ fn a_rolling_update_or_its_roll_back_is_not_noticed() {
         await_event("the changed Mounter");
         apply(&[secret("login", "wrong")]);
         await_event("access denied");
-        await_starts("v1 old, v1 new, v2 new, v2 new, v2 new, v2 new, v2 new, v4, ");
+        await_count("VolumeUpdated", 1);
+        assert!(sh(&format!("cat {DOCS}/starts")).ends_with("v2 new\nv4\n"));
+        assert_grows(DOCS.as_ref());
         assert!(
             !events().contains("VolumeInterrupted") && !events().contains("CrashLoop"),
             "{}",

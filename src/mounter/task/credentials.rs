@@ -1,5 +1,6 @@
 //! Keeping the files of a volume's Secret and token current, and knowing which Secret last served.
 
+use std::collections::BTreeMap;
 use std::mem;
 
 use anyhow::Result;
@@ -20,8 +21,8 @@ pub struct Keys {
     started: Credentials,
     /// The Secret has changed since the running generation was started.
     is_outdated: bool,
-    /// What the serving generation was started with, while that is outdated.
-    proven: Option<Credentials>,
+    /// The Secret of the last generation that served, for as long as it is a way back.
+    proven: Option<BTreeMap<String, String>>,
     /// The next generation is to get `proven`.
     falls_back: bool,
 }
@@ -37,31 +38,21 @@ impl Keys {
         self.is_outdated
     }
 
-    /// Gives a Secret that has been rolled back another trial, as a new definition may need it.
-    pub fn try_again(&mut self) {
-        if self.written != self.given {
-            self.proven = Some(self.written.clone());
-        }
-    }
-
     pub fn can_fall_back(&self) -> bool {
-        self.proven.is_some() && !self.falls_back
+        !self.falls_back && self.proven.as_ref().is_some_and(|it| *it != self.given.secrets)
     }
 
     pub fn fall_back(&mut self) {
-        self.falls_back = self.proven.is_some();
+        self.falls_back = true;
     }
 
-    /// Notes a failure. If the old Secret has failed too, the new one counts from now on.
+    /// Notes a failure outside a trial. From now on, only the latest Secret counts.
     pub fn note_failure(&mut self) {
-        if mem::take(&mut self.falls_back) {
-            self.proven = None;
-        }
+        (self.proven, self.falls_back) = (None, false);
     }
 
     pub fn note_success(&mut self) {
-        self.proven.take_if(|_| !self.is_outdated);
-        self.falls_back = false;
+        (self.proven, self.falls_back) = (Some(self.started.secrets.clone()), false);
     }
 }
 
@@ -71,8 +62,8 @@ impl<M: Mounts> VolumeTask<M> {
         if credentials.secrets == self.keys.given.secrets {
             // A Secret that has been rolled back stays so.
             next.secrets = self.keys.written.secrets.clone();
-        } else if !mem::replace(&mut self.keys.is_outdated, true) && self.reporter.is_serving() {
-            self.keys.proven = Some(self.keys.written.clone());
+        } else {
+            (self.keys.is_outdated, self.keys.falls_back) = (true, false);
         }
         self.keys.given = credentials;
         self.write_credentials(next).await.or_warn("write a volume's Secret");
@@ -92,7 +83,7 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn hand_over_credentials(&mut self) -> Result<()> {
         let mut next = self.keys.given.clone();
         if let Some(proven) = self.keys.proven.as_ref().filter(|_| self.keys.falls_back) {
-            next.secrets = proven.secrets.clone();
+            next.secrets = proven.clone();
         }
         if mem::take(&mut self.keys.is_outdated) {
             self.mounts.write_credentials(self.keys.written.clone(), false).await?;

@@ -65,9 +65,6 @@ impl<M: Mounts> VolumeTask<M> {
             let refusal = Failed("a mount that the kernel serves is never replaced".to_owned());
             return answer([reply], &if is_needed { Err(refusal) } else { Ok(()) });
         }
-        if restart == Restart::Supervisor {
-            self.keys.try_again();
-        }
         let mut waiting = self.update.planned.take().map(|it| it.waiting).unwrap_or_default();
         waiting.retain(|earlier| !earlier.is_closed());
         waiting.push(reply);
