@@ -96,6 +96,10 @@ impl OpenVolume {
         matches!(self.volume.health(), Health::Stopping(_) | Health::Gone(_))
     }
 
+    pub fn is_gone(&self) -> bool {
+        matches!(self.volume.health(), Health::Gone(_))
+    }
+
     /// Takes the credentials of a consumer's latest request.
     pub fn refresh(&self, target: &Path, credentials: Credentials) {
         self.change_members(|members| members.refresh(target, credentials));

@@ -134,10 +134,7 @@ impl Volumes {
     /// Returns the volume of a target, which the kubelet calls `named`.
     pub fn at(&self, named: &str, target: &Path) -> Option<Entry> {
         let has_it = |entry: &&Entry| match entry {
-            Entry::Open(open) => {
-                open.members.lock().request(target).is_some()
-                    && !matches!(open.volume.health(), Health::Gone(_))
-            }
+            Entry::Open(open) => open.members.lock().request(target).is_some() && !open.is_gone(),
             Entry::SetAside(SetAside { folder, .. }) => {
                 folder.id() == paths::volume_id(named)
                     || record::publication_file(folder, named).exists()
@@ -201,7 +198,7 @@ impl Volumes {
         };
         let (record, credentials) = self.complete(&id, record, mounter, given)?;
         let shared = self.by_id.lock().values().find_map(|entry| match entry {
-            Entry::Open(open) if !matches!(open.volume.health(), Health::Gone(_)) => {
+            Entry::Open(open) if !open.is_gone() => {
                 let fits =
                     open.record.can_share(&record) && open.members.lock().admit(&given.secrets);
                 fits.then(|| open.clone())
@@ -223,7 +220,7 @@ impl Volumes {
         given: &Circumstances,
     ) -> Result<Arc<OpenVolume>, Status> {
         let id = paths::volume_id(&request.attributes.id());
-        let is_there = |it: &Entry| !matches!(it, Entry::Open(it) if matches!(it.volume.health(), Health::Gone(_)));
+        let is_there = |it: &Entry| !matches!(it, Entry::Open(it) if it.is_gone());
         if self.by_id.lock().get(&id).is_some_and(is_there) {
             return Err(Status::aborted("an earlier attempt is still being unmounted"));
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self as api, PersistentVolume, Pod};
 
-use super::object::is_mounters;
 use super::sidecar;
 use crate::linux::path;
 use crate::manifest::mounter::DRIVER;
+use crate::manifest::mounter::volumes::is_mounters;
 use crate::manifest::{Propagation, Resource};
 use crate::store::Store;
 use crate::volume::{claim_name, containers, spec_of};

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
-use super::object::is_mounters;
+use crate::manifest::mounter::volumes::is_mounters;
 use crate::manifest::{self, Key, Kind, Object};
 use crate::store::{self, Store};
 

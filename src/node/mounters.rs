@@ -49,17 +49,18 @@ impl BuiltInDriver {
     /// Starts the driver on every node, if one of `pods` or a claim has a use for it. What an
     /// earlier process left on disk belongs to one that is still there.
     pub fn start_if_needed(&self, nodes: &Nodes, pods: &[Arc<Pod>]) {
-        let is_consumer = mounter_consumers(&self.api.store);
         let mut lacking = nodes
             .iter()
             .filter(|it| self.forecast.drivers.get(it.name(), DRIVER).is_err())
             .peekable();
+        if lacking.peek().is_none() {
+            return;
+        }
         let store = &self.api.store;
-        let is_needed = || {
-            pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod))
-                || store.list().iter().any(|claim| folders::is_folder(store, claim))
-        };
-        if lacking.peek().is_none() || !is_needed() {
+        let is_consumer = mounter_consumers(store);
+        let is_needed = pods.iter().any(|pod| is_mounter_pod(pod) || is_consumer(pod))
+            || store.list().iter().any(|claim| folders::is_folder(store, claim));
+        if !is_needed {
             return;
         }
         if let Err(error) = lacking.try_for_each(|node| self.start(node)) {

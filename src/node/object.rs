@@ -48,12 +48,3 @@ pub fn remaining(start: &Time, period: Duration) -> Duration {
 pub fn has_driver(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some())
 }
-
-/// Tells whether a Mounter serves the volume.
-pub fn is_mounters(volume: &PersistentVolume) -> bool {
-    volume
-        .spec
-        .iter()
-        .flat_map(|spec| &spec.csi)
-        .any(|it| it.driver == crate::manifest::mounter::DRIVER)
-}

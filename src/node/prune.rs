@@ -17,6 +17,7 @@ use super::orphans;
 use super::role::Role;
 use super::settings::Options;
 use super::shutdown::Terms;
+use crate::manifest::mounter::volumes::goes_with_its_claim;
 use crate::manifest::{Kind, Object, Resource};
 use crate::state::{self, Keep, Root, record};
 use crate::store::Store;
@@ -167,7 +168,7 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
     let volumes = engine.api().store.list::<PersistentVolume>();
     let needs_driver = has(&is_driver) && volumes.iter().any(|volume| has_driver(volume));
     let needs_mounter = has(&|it| it.kind() == Kind::Mounter)
-        && volumes.iter().any(|volume| claims::folders::goes_with_its_claim(volume));
+        && volumes.iter().any(|volume| goes_with_its_claim(volume));
     if !needs_driver && !needs_mounter {
         return Ok(());
     }

@@ -2,23 +2,14 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, ObjectReference, PersistentVolume};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
 use kube::ResourceExt;
 
-use crate::manifest::PROVISIONED_BY;
-use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::{Attributes, DELETE};
+use crate::manifest::mounter::volumes::{goes_with_its_claim, source};
 
 /// Keeps a volume with the policy Delete until its folder is gone.
 pub const FINALIZER: &str = "mountlet.dev/delete-folder";
-
-pub fn source(volume: &PersistentVolume) -> Option<&CSIPersistentVolumeSource> {
-    volume.spec.as_ref()?.csi.as_ref().filter(|it| it.driver == DRIVER)
-}
-
-pub fn is_of_driver(volume: &PersistentVolume) -> bool {
-    source(volume).is_some()
-}
 
 pub fn phase(volume: &PersistentVolume) -> &str {
     volume.status.as_ref().and_then(|it| it.phase.as_deref()).unwrap_or_default()
@@ -37,11 +28,7 @@ pub fn attributes(volume: &PersistentVolume) -> Option<Attributes> {
 
 /// Returns the attributes of a volume whose folder is to go with its claim.
 pub fn deletable(volume: &PersistentVolume) -> Option<Attributes> {
-    let policy = volume.spec.as_ref()?.persistent_volume_reclaim_policy.as_deref()?;
-    if policy != "Delete" || volume.annotations().get(PROVISIONED_BY)? != DRIVER {
-        return None;
-    }
-    attributes(volume).filter(|it| it.holder.is_some())
+    attributes(volume).filter(|it| it.holder.is_some() && goes_with_its_claim(volume))
 }
 
 /// Returns the attributes of a volume whose folder is to go now.
@@ -63,6 +50,7 @@ mod tests {
 
     use super::super::fixtures::{changed, released};
     use super::*;
+    use crate::manifest::PROVISIONED_BY;
 
     #[test]
     fn only_a_released_volume_of_our_own_making_is_due() {

@@ -9,8 +9,9 @@ use kube::{Api, ResourceExt};
 use super::cache::{Cache, Change, key_of};
 use super::deletion::helpers;
 use super::requests::Object;
-use super::{Controller, expand, provision, volume};
+use super::{Controller, expand, provision};
 use crate::driver::{MOUNTER_KEY, NAMESPACE, VOLUME_LABEL};
+use crate::manifest::mounter::volumes::is_mounters;
 use crate::manifest::mounter::{DRIVER, Mounter};
 
 #[derive(Default)]
@@ -49,9 +50,7 @@ impl Controller {
         let all = Config::default;
         tokio::join!(
             caches.claims.follow(self.api(), all(), |_| true, |it| self.claim_changed(it)),
-            caches
-                .volumes
-                .follow(self.api(), all(), volume::is_of_driver, |it| { self.volume_changed(it) }),
+            caches.volumes.follow(self.api(), all(), is_mounters, |it| { self.volume_changed(it) }),
             caches.classes.follow(self.api(), all(), |_| true, |_| self.claims.wake_waiting()),
             caches.mounters.follow(self.api(), all(), |_| true, |it| self.mounter_changed(it)),
             caches.drivers.follow(

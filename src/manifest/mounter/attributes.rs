@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::MOUNTER_ATTRIBUTE;
+use crate::manifest::CSI_PREFIX;
 
 type Map = BTreeMap<String, String>;
 
@@ -24,7 +25,7 @@ pub const IN_PROGRESS: &str = "is being removed";
 /// The folder, at the store's root, that has the notes on who holds which folder.
 pub const LEDGER: &str = ".mountlet";
 /// Kubernetes and its provisioners add attributes and parameters with these prefixes.
-const FOREIGN_PREFIXES: [&str; 2] = ["csi.storage.k8s.io/", "storage.kubernetes.io/"];
+const FOREIGN_PREFIXES: [&str; 2] = [CSI_PREFIX, "storage.kubernetes.io/"];
 const MOUNT_OPTIONS: [&str; 5] = ["ro", "rw", "noexec", "nosuid", "nodev"];
 const MOST_NAME_BYTES: usize = 255;
 const MOST_SUB_DIR_BYTES: usize = 1024;

@@ -4,6 +4,7 @@ mod admission;
 pub mod attributes;
 pub mod classes;
 mod faults;
+pub mod volumes;
 
 use std::collections::BTreeMap;
 

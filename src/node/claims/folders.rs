@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Clai
 use super::{ClaimController, annotation, class_of, volume_of};
 use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::{Attributes, Deletion};
+use crate::manifest::mounter::volumes::{goes_with_its_claim, source};
 use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource};
 use crate::node::object::is_deleting;
 use crate::store::Store;
@@ -74,14 +75,8 @@ pub fn leaving_volumes(store: &Store) -> Vec<Arc<PersistentVolume>> {
         .collect()
 }
 
-pub fn goes_with_its_claim(volume: &PersistentVolume) -> bool {
-    let policy = volume.spec.as_ref().and_then(|it| it.persistent_volume_reclaim_policy.as_deref());
-    policy == Some("Delete") && annotation(volume, PROVISIONED_BY) == Some(DRIVER)
-}
-
 fn attributes(volume: &PersistentVolume) -> Option<Attributes> {
-    let source = volume.spec.as_ref()?.csi.as_ref().filter(|it| it.driver == DRIVER)?;
-    Attributes::of(source.volume_attributes.as_ref()?).ok()
+    Attributes::of(source(volume)?.volume_attributes.as_ref()?).ok()
 }
 
 fn secret_of(volume: &PersistentVolume) -> Option<Key> {

@@ -9,9 +9,9 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::super::volume;
 use crate::driver::NAMESPACE;
 use crate::manifest::mounter::attributes::{DELETE, Deletion};
+use crate::manifest::mounter::volumes;
 
 /// Marks a helper. Its value is the uid of the volume that is being deleted.
 pub const LABEL: &str = "mountlet.dev/deletes";
@@ -32,7 +32,7 @@ impl Helpers {
 
     /// Returns what the helper volume asks of the driver.
     pub fn deletion(&self) -> Option<Deletion> {
-        let source = volume::source(self.volume.as_ref()?)?;
+        let source = volumes::source(self.volume.as_ref()?)?;
         Deletion::named(source.volume_attributes.as_ref()?.get(DELETE)?)
     }
 }
@@ -53,7 +53,7 @@ pub fn owner_of(object: &impl Resource) -> Option<&str> {
 
 pub fn volume_for(owner: &PersistentVolume, deletion: Deletion) -> PersistentVolume {
     let name = name_for(owner);
-    let mut source = volume::source(owner).cloned().unwrap_or_default();
+    let mut source = volumes::source(owner).cloned().unwrap_or_default();
     source.volume_handle = format!("{name}-{}", deletion.name());
     source.read_only = None;
     let attributes = source.volume_attributes.get_or_insert_default();
@@ -129,13 +129,14 @@ fn helper<K: DeserializeOwned>(owner: &PersistentVolume, spec: Value) -> K {
 #[cfg(test)]
 mod tests {
     use super::super::super::fixtures::released;
+    use super::super::super::volume;
     use super::*;
 
     #[test]
     fn a_helper_volume_has_the_store_and_the_secret_and_nothing_else() {
         let owner = released("a", "f");
         let helper = volume_for(&owner, Deletion::Hold);
-        let (own, owners) = (volume::source(&helper).unwrap(), volume::source(&owner).unwrap());
+        let (own, owners) = (volumes::source(&helper).unwrap(), volumes::source(&owner).unwrap());
         assert_eq!(own.node_publish_secret_ref, owners.node_publish_secret_ref);
         assert_ne!(own.volume_handle, owners.volume_handle);
         assert_eq!(helper.spec.as_ref().unwrap().mount_options, None);

@@ -156,11 +156,7 @@ impl Controller {
         let selection = format!("involvedObject.name={pod},reason={FOLDER_KEPT}");
         let kept = self.own_api::<Event>().list(&ListParams::default().fields(&selection)).await;
         if let Some(event) = kept.map_err(plain)?.into_iter().max_by_key(plan::last_seen) {
-            let note = event.message.unwrap_or_default();
-            match event.type_.as_deref() {
-                Some("Warning") => self.events.warn(volume, FOLDER_KEPT, &note).await,
-                _ => self.events.tell(volume, FOLDER_KEPT, &note).await,
-            }
+            self.events.tell(volume, FOLDER_KEPT, &event.message.unwrap_or_default()).await;
         }
         let claim_uid = volume::claim_of(volume).map(|it| &it.uid);
         let changes = json!({"metadata": {"annotations": {DELETED_FOR: claim_uid}}});
