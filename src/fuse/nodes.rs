@@ -94,6 +94,8 @@ pub struct Nodes {
     by_name: BTreeMap<Name, NodeId>,
     by_remote: HashMap<u64, NodeId>,
     last_id: NodeId,
+    /// The `last_id` when the last utility ended.
+    last_id_at_crash: NodeId,
     /// What the utility has to be told to forget: its number, and a count of lookups.
     pub forgotten: Vec<(u64, u64)>,
     /// The utility's inode numbers are the store's, so each utility gives the same.
@@ -111,6 +113,7 @@ impl Default for Nodes {
             by_name: BTreeMap::new(),
             by_remote: HashMap::from([(ROOT, ROOT)]),
             last_id: ROOT,
+            last_id_at_crash: 0,
             forgotten: Vec::new(),
             has_lasting_inos: false,
             ino_offset: 0,
@@ -135,6 +138,10 @@ impl Nodes {
     pub fn has_names_in(&self, directory: NodeId) -> bool {
         let first = self.by_name.range(Name::new(directory, b"")..).next();
         first.is_some_and(|(name, _)| name.parent == directory)
+    }
+
+    pub fn is_older_than_utility(&self, id: NodeId) -> bool {
+        id <= self.last_id_at_crash
     }
 
     pub fn with_remote(&self, remote: u64) -> Option<NodeId> {
@@ -281,6 +288,7 @@ impl Nodes {
         }
         self.by_remote = HashMap::from([(ROOT, ROOT)]);
         self.forgotten.clear();
+        self.last_id_at_crash = self.last_id;
         self.ino_offset = self.highest_ino;
     }
 

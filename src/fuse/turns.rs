@@ -19,6 +19,10 @@ pub enum Subject {
     Openness(NodeId),
     /// Opening a file's handles again for a new utility.
     Restoring(NodeId),
+    /// A call that may be a new utility's first lookup of a known name in this directory. A listing
+    /// has it alone, and a lookup shares it and then takes the turn for its name.
+    FirstLookups(NodeId),
+    FirstLookup(Name),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,14 +31,16 @@ impl Job {
             let listing = handle.and_then(|handle| handle.listing.as_mut()).ok_or(errno::BADF)?;
             listing.seek(request.get(transfer::OFFSET))
         };
+        let has_entries = request.opcode() == opcode::READDIRPLUS;
         let (hidden, mut seen) = (self.state().hidden_prefix(), 0);
         // An empty reply would end the listing, so go on while all names are left out.
         while let Some(from) = offset.take().filter(|_| listed.body().is_empty()) {
+            let _turn = if has_entries { self.turn_for_listing(directory).await } else { None };
             let mut reply = self.perform(addressed.clone().with(transfer::OFFSET, from)).await?;
             if reply.body().len() > request.get(transfer::LENGTH) as usize {
                 return Err(errno::IO.into());
             }
-            for mut record in records(reply.body_mut(), request.opcode() == opcode::READDIRPLUS)? {
+            for mut record in records(reply.body_mut(), has_entries)? {
                 (offset, seen) = (Some(dirent::OFFSET.get(record.dirent)), seen + 1);
                 if seen > MOST_LISTED || self.state().files.listed >= MOST_LISTED {
                     return Err(errno::NOMEM.into());

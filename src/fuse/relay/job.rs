@@ -145,6 +145,15 @@ impl Job {
         Ok(turn)
     }
 
+    /// Takes a turn that every job keeps for one call only. That wait cannot fail, so a caller that
+    /// is killed in it costs no file its restoration.
+    pub async fn turn_for_call(&self, subject: Subject, access: Access) -> Turn<'_> {
+        self.state().turns.ask(&subject, self.id, access);
+        let turn = Turn { job: self, subject };
+        self.until(|state| state.turns.has(&turn.subject, self.id).then_some(())).await;
+        turn
+    }
+
     /// Does `work` with the running utility, and again with each successor until it is not cut
     /// short. Take turns before this, as a drain waits for all work to end.
     pub async fn attempt<T>(&self, mut work: impl AsyncFnMut() -> Step<T>) -> Result<T, Errno> {

@@ -4,7 +4,7 @@ use super::super::journal::Journal;
 use super::super::nodes::{DEEPEST, Name, NodeId, Stamp};
 use super::super::turns::{Access, Subject};
 use super::super::wire::{Caller, Errno, ROOT, Reply, Request, attr, entry, errno, kind, opcode};
-use super::job::{Hold, Job, Step, survived};
+use super::job::{Hold, Job, Step, Turn, survived};
 use super::state::State;
 
 /// How far a utility's mtime of a file that it wrote may be from the store's, in nanoseconds.
@@ -34,11 +34,36 @@ impl Job {
     async fn look_up_for_kernel(&self, name: &Name) -> Step<Reply> {
         let parent = self.connect(name.parent).await?;
         let request = Request::new(opcode::LOOKUP, parent, 0).with_name(&name.text);
+        let _turns = self.turns_for_lookup(name).await;
         let result = survived(self.perform(request.by(self.caller.get())).await)?;
         if matches!(result, Err(errno::NOENT)) {
             self.state().nodes.unbind(name);
         }
         Ok(result?)
+    }
+
+    /// Keeps a new utility from getting two first lookups of a known name at once. It may then make
+    /// two nodes of one file, as gocryptfs does, and the one in use would lose its name.
+    async fn turns_for_lookup(&self, name: &Name) -> Option<[Turn<'_>; 2]> {
+        let is_first = {
+            let nodes = &self.state().nodes;
+            nodes.get(nodes.named(name)?)?.remote().is_none()
+        };
+        if !is_first {
+            return None;
+        }
+        Some([
+            self.turn_for_call(Subject::FirstLookups(name.parent), Access::Shared).await,
+            self.turn_for_call(Subject::FirstLookup(name.clone()), Access::Exclusive).await,
+        ])
+    }
+
+    /// As [`Job::turns_for_lookup`], for a listing that looks up all the names that it gives.
+    pub async fn turn_for_listing(&self, directory: NodeId) -> Option<Turn<'_>> {
+        if !self.state().nodes.is_older_than_utility(directory) {
+            return None;
+        }
+        Some(self.turn_for_call(Subject::FirstLookups(directory), Access::Exclusive).await)
     }
 
     /// Confirms a known name while there is no utility, with attributes that expire at once. On an
@@ -83,6 +108,7 @@ impl Job {
     /// Looks a name up for the relay's own use. An entry counts as one of the utility's lookups.
     pub async fn find(&self, parent: u64, name: &Name) -> Step<Option<Reply>> {
         let request = Request::new(opcode::LOOKUP, parent, 0).with_name(&name.text);
+        let _turns = self.turns_for_lookup(name).await;
         let mut result = survived(self.call(request.clone().by(self.caller.get())).await)?;
         if matches!(result, Err(errno::ACCES)) && self.caller.get().uid != 0 {
             // An open file stays usable when the way to it is closed.

@@ -4,6 +4,7 @@
 //! utility crashes before or after any request, and loses its replies and its buffers. Every
 //! result has to be that of the plain folder, and so does the store in the end.
 
+mod first_lookups;
 mod kernel;
 mod program;
 mod store;

@@ -43,6 +43,10 @@ impl Utility {
         self.last_number = self.random.u64(ROOT..20);
     }
 
+    pub fn knows_a_file(&self) -> bool {
+        self.nodes.len() > 1
+    }
+
     pub fn assert_all_is_closed(&self) {
         assert_eq!(self.handles.len(), 0, "a handle is left open");
     }
