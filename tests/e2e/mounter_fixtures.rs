@@ -218,7 +218,10 @@ impl Process {
     }
 
     pub fn is_running(self) -> bool {
-        fs::read(format!("/proc/{}/cmdline", self.0)).is_ok_and(|line| !line.is_empty())
+        // A thread that outlives the first can still take a FUSE request, which then fails with EIO.
+        let mut threads =
+            fs::read_dir(format!("/proc/{}/task", self.0)).into_iter().flatten().flatten();
+        threads.any(|it| fs::read(it.path().join("cmdline")).is_ok_and(|line| !line.is_empty()))
     }
 
     /// Leads through the process's own mounts.
