@@ -26,6 +26,8 @@ pub struct Utility {
     pub output: Output,
     /// The id and a pidfd of each process that has the FUSE descriptor.
     servers: Vec<(u32, OwnedFd)>,
+    /// It mounted, and no server was found. That may have been dying by then.
+    has_unknown_server: bool,
     /// The processes that were dying at the last check.
     dying: Vec<u32>,
     pub lifeline: Option<Lifeline>,
@@ -58,6 +60,7 @@ impl Utility {
             status: None,
             output,
             servers: Vec::new(),
+            has_unknown_server: false,
             dying: Vec::new(),
             lifeline: None,
             memory_kills,
@@ -105,6 +108,7 @@ impl Utility {
                 self.servers.push((pid, server));
             }
         }
+        self.has_unknown_server = self.servers.is_empty();
         device.filter(|_| socket.is_none())
     }
 
@@ -122,6 +126,7 @@ impl Utility {
     /// Lets the servers end without the rest, which may be storing their data.
     pub fn unwatch_servers(&mut self) {
         self.servers.clear();
+        self.has_unknown_server = false;
     }
 
     /// Finds a server that has died and cannot end. It waits for its own mount, and so for itself.
@@ -129,8 +134,9 @@ impl Utility {
         let servers = Vec::from_iter(self.servers.iter().map(|&(pid, _)| pid));
         let watched = if servers.is_empty() { processes::descendants() } else { servers };
         let dying = Vec::from_iter(watched.iter().copied().filter(|&it| processes::is_dying(it)));
-        // Until the mount answers, any process may be the server, or a step of a script that ends.
-        let has_lingerer = self.is_starting && dying.iter().any(|it| self.dying.contains(it));
+        // Until one is known, any process may be the server, or a step of a script that ends.
+        let has_lingerer = (self.is_starting || self.has_unknown_server)
+            && dying.iter().any(|it| self.dying.contains(it));
         if has_lingerer || !dying.is_empty() && dying == watched {
             self.kill();
         }

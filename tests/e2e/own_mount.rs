@@ -82,7 +82,10 @@ fn processes_that_hold_files_of_a_dead_utilitys_mount_are_freed() {
                     !fs::exists(format!("/proc/{}", helper.0)).unwrap()
                 });
             }
-            assert!(!events().contains("HealingFailed"), "{}", events());
+            // Calls go on just before a healing is complete, so the next death may cut that short.
+            let is_failure =
+                |line: &str| line.contains("HealingFailed") && !line.ends_with("has ended");
+            assert!(!events().lines().any(is_failure), "{}", events());
             serve.finish();
         }
     });
