@@ -174,6 +174,22 @@ fn a_utility_that_is_killed_for_memory_is_not_noticed() {
 }
 
 #[test]
+fn a_readers_close_that_meets_a_crash_waits_for_no_successor() {
+    with_app(transparent("Write", switchable()), &[], |app| {
+        fs::write(format!("{DOCS}/file"), "").unwrap();
+        let file = File::open(app.path("/data/file")).unwrap();
+        Process::bindfs("docs").signal(Signal::STOP);
+        let closing = std::thread::spawn(|| close(file));
+        eventually("the close waits", || {
+            let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+            let mut places = threads.flat_map(|it| fs::read_to_string(it.path().join("wchan")));
+            places.any(|it| it.contains("request") || it.contains("fuse"))
+        });
+        outage(|| closing.join().unwrap().unwrap());
+    });
+}
+
+#[test]
 fn a_file_that_was_replaced_in_the_store_is_stale() {
     with_app(transparent("Write", switchable()), &[], |app| {
         let names = ["renamed-over", "rewritten", "removed", "untouched"];

@@ -10,7 +10,7 @@ use super::super::link::{JobId, Outcome};
 use super::super::nodes::NodeId;
 use super::super::turns::{Access, Subject};
 use super::super::wire::{Caller, Errno, Reply, Request, errno, opcode};
-use super::state::{State, TAKEOVER, Ticket};
+use super::state::{Phase, State, TAKEOVER, Ticket};
 
 /// After this many deaths of a utility that had read it, a call goes alone.
 const DEATHS_OF_A_SUSPECT: usize = 2;
@@ -159,16 +159,27 @@ impl Job {
     pub async fn attempt<T>(&self, mut work: impl AsyncFnMut() -> Step<T>) -> Result<T, Errno> {
         let result = loop {
             self.patiently(State::is_open).await?;
-            self.begin();
-            self.set_working(true);
-            let step = work().await;
-            self.set_working(false);
-            if let Ok(result) = survived(step) {
+            if let Ok(result) = self.work(&mut work).await {
                 break result;
             }
         };
         self.ticket(|ticket| ticket.is_in_doubt = false);
         result
+    }
+
+    /// As [`Job::attempt`], for work that means nothing to a successor, and so waits for none.
+    pub async fn attempt_once(&self, work: impl AsyncFnMut() -> Step<()>) -> Result<(), Errno> {
+        self.patiently(|state| state.is_open() || state.phase == Phase::Down).await?;
+        let is_open = self.state().is_open();
+        if is_open { self.work(work).await.unwrap_or(Ok(())) } else { Ok(()) }
+    }
+
+    async fn work<T>(&self, mut work: impl AsyncFnMut() -> Step<T>) -> Step<Result<T, Errno>> {
+        self.begin();
+        self.set_working(true);
+        let step = work().await;
+        self.set_working(false);
+        survived(step)
     }
 
     /// Begins to use the numbers of the running utility.

@@ -9,7 +9,6 @@ use super::super::wire::{
     opcode, release, setattr, transfer, written,
 };
 use super::job::{Job, Step, survived};
-use super::state::Phase;
 
 /// How much one read asks for, when the relay reads by itself. Every utility allows this.
 const READ_SIZE: usize = 4096;
@@ -218,13 +217,8 @@ impl Job {
         let (node, id, is_close) =
             (request.node(), request.get(HANDLE), request.opcode() == opcode::FLUSH);
         let can_write = self.state().files.handles.get(&id).is_some_and(|it| it.can_write());
-        let is_down = self.state().phase == Phase::Down;
         if is_close && let Some(file) = self.state().files.by_node.get_mut(&node) {
             file.locks.close(request.get(release::OWNER));
-            // Each `exec` closes files, and a reader's close has nothing to tell the next utility.
-            if is_down && !can_write {
-                return Ok(());
-            }
         }
         let work = async || {
             let addressed = match survived(self.address(request).await)? {
@@ -244,6 +238,10 @@ impl Job {
             }
             Ok(())
         };
+        // Each `exec` closes files, and a reader's close has nothing to tell the next utility.
+        if is_close && !can_write {
+            return self.attempt_once(work).await;
+        }
         self.attempt(work).await?;
         if !is_close && self.state().take_spoiled(node) { Err(errno::IO) } else { Ok(()) }
     }
