@@ -2,13 +2,25 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::protocol::{FOLDER, MAX_PACKET, Message, SOCKET};
+use crate::protocol::{DEVICE, FOLDER, MAX_PACKET, Message, SOCKET};
 use crate::{socket, sys};
 
 /// How often to look for the driver, if the user has no inotify instance to spare.
 const BLIND_PAUSE: Duration = Duration::from_secs(1);
+
+/// The folder that the driver shows to the supervisor.
+pub static POD_DIR: LazyLock<String> = LazyLock::new(|| {
+    let named = Path::new(DEVICE).is_file().then(|| std::fs::read_to_string(DEVICE).ok());
+    named.flatten().filter(|it| it.starts_with('/')).unwrap_or_else(|| FOLDER.to_owned())
+});
+
+pub fn is_in_pod() -> bool {
+    *POD_DIR == FOLDER
+}
 
 pub struct Driver(OwnedFd);
 
@@ -20,10 +32,10 @@ pub struct Absent {
 
 impl Driver {
     pub fn connect() -> Result<Self, Absent> {
-        let connect = || socket::connect(&format!("{FOLDER}/{SOCKET}")).map(Self);
+        let connect = || socket::connect(&format!("{}/{SOCKET}", *POD_DIR)).map(Self);
         connect().or_else(|_| {
             // The driver renames its socket into place. It may have done so before the watch began.
-            let watch = sys::watch_arrivals(FOLDER).ok();
+            let watch = sys::watch_arrivals(&POD_DIR).ok();
             connect().map_err(|cause| Absent { watch, cause })
         })
     }

@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let result = match arguments.split_first() {
-        _ if name.ends_with("fusermount") || name.ends_with("fusermount3") => {
+        _ if protocol::FUSERMOUNTS.iter().any(|it| name.ends_with(it)) => {
             fusermount::main(&arguments)
         }
         Some((job, rest)) if job == "supervise" => supervisor::main(rest),

@@ -1,12 +1,13 @@
-//! The processes of a mounter pod, as its `/proc` shows them.
+//! A supervisor's processes, as its `/proc` shows them.
 
 use std::fs;
 use std::path::Path;
 
+use crate::driver::is_in_pod;
 use crate::sys;
 use crate::thread_status::ThreadStatus;
 
-pub fn all() -> impl Iterator<Item = u32> {
+fn all() -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
@@ -46,6 +47,10 @@ pub fn descriptor_of(pid: u32, name: &str) -> Option<i32> {
 
 /// How many processes of this container the kernel has killed for memory, under cgroup v2 or v1.
 pub fn memory_kills() -> u64 {
+    if !is_in_pod() {
+        // Outside a pod, these counters are the whole host's.
+        return 0;
+    }
     let read = |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(name));
     let counters = read("memory.events").or_else(|_| read("memory/memory.oom_control"));
     let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();

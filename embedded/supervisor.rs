@@ -1,4 +1,5 @@
-//! Is PID 1 of a mounter pod: starts the utility when the driver says so, and reports its end.
+//! Starts the utility when the driver says so, and reports its end. It is PID 1 of a mounter pod, or
+//! a process of the host under `mountlet mount`, which then is its driver.
 //!
 //! `supervise WAIT_SECONDS MODE [HOOK COUNT SECONDS COMMAND...]... -- SECRET_KEY... -- COMMAND...`,
 //! where `COUNT` is that of the hook's further arguments. It also holds the FUSE descriptors, so
@@ -14,10 +15,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::driver::{Absent, Driver};
+use crate::driver::{Absent, Driver, POD_DIR, is_in_pod};
 use crate::hook::Run;
 use crate::lifeline::Lifeline;
-use crate::protocol::{FOLDER, Hook, Message, SECRETS};
+use crate::protocol::{Hook, Message, SECRETS};
 use crate::sys;
 use crate::utility::Utility;
 
@@ -86,12 +87,12 @@ impl<'a> Config<'a> {
     }
 
     fn environment(&self) -> Vec<(OsString, OsString)> {
-        let folder = Path::new(FOLDER).join(SECRETS);
+        let folder = Path::new(&*POD_DIR).join(SECRETS);
         let secret = |key: &OsString| {
             Some((key.clone(), OsString::from_vec(fs::read(folder.join(key)).ok()?)))
         };
         let own = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-        let mut path = [format!("{FOLDER}/bin").into(), own];
+        let mut path = [format!("{}/bin", *POD_DIR).into(), own];
         if self.is_privileged {
             // The shim stands in only for a `fusermount` that the image lacks.
             path.reverse();
@@ -214,7 +215,9 @@ impl Supervisor<'_> {
 
     fn begin_planned_end(&mut self) {
         let is_serving = |it: &Utility| !it.is_starting && !it.is_finishing;
+        // Outside a pod, the next utility finds what this one has cached.
         if !std::mem::replace(&mut self.is_end_planned, true)
+            && is_in_pod()
             && self.config.hooks.contains_key(&Hook::PreUnmount)
             && self.utility.as_ref().is_some_and(is_serving)
         {

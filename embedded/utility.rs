@@ -100,7 +100,7 @@ impl Utility {
         self.servers.clear();
         let socket = self.lifeline.as_ref().map(|it| format!("socket:[{}]", it.socket));
         let (file, mut device) = (socket.as_deref().unwrap_or("dev/fuse"), None);
-        for pid in processes::all().filter(|&pid| pid != std::process::id()) {
+        for pid in processes::descendants() {
             if let Some(number) = processes::descriptor_of(pid, file)
                 && let Ok(server) = sys::open_process(pid)
             {

@@ -27,6 +27,7 @@ mod printable;
 mod protocol;
 mod redact;
 mod report;
+mod standalone;
 mod state;
 mod store;
 mod thread_status;

@@ -8,10 +8,15 @@
 
 /// What the driver shows to the pod, read-only.
 pub const FOLDER: &str = "/mountlet";
+/// A supervisor outside any pod finds a regular file here, which names another folder in the place
+/// of [`FOLDER`]. The shim could not learn that from the environment, which some utilities clear.
+pub const DEVICE: &str = "/dev/fuse";
 pub const SOCKET: &str = "control.sock";
 pub const SECRETS: &str = "secrets";
 pub const TOKEN: &str = "token";
 pub const MOUNT_POINT: &str = "out/mnt";
+/// The names under which utilities look for what mounts for them, and find the shim.
+pub const FUSERMOUNTS: [&str; 3] = ["fusermount", "fusermount3", "mergerfs-fusermount"];
 pub const MAX_PACKET: usize = 8 << 10;
 /// Where processes go that must not end with the driver's container. Under cgroup v2, the top of a
 /// node that is a container can hold none.
@@ -74,7 +79,8 @@ pub enum Message {
     Kill,
     /// The utility is to be drained and to end, as another is to take its place in this pod.
     Terminate,
-    /// The volume is being unmounted, and the utility may take its time to end.
+    /// The volume is being unmounted, and the utility may take its time to end. A relay takes no
+    /// more calls, and has everything stored.
     Finish,
     /// Calls are held up. The utility may have died in a call on its own mount, which gives no sign.
     Check,
@@ -105,6 +111,8 @@ pub enum Message {
     Overdue,
     /// The utility has stored everything, and has been told to end.
     Drained,
+    /// The kernel has ended the connection, so no other utility can serve it.
+    Aborted,
 
     /// The `fusermount` shim asks for a mount with these options.
     Mount(String),
@@ -146,6 +154,7 @@ impl Message {
             Self::Lost(what) => format!("lost {what}"),
             Self::Overdue => "overdue".to_owned(),
             Self::Drained => "drained".to_owned(),
+            Self::Aborted => "aborted".to_owned(),
             Self::Mount(options) => format!("mount {options}"),
             Self::Mounted => "mounted".to_owned(),
             Self::Refused(reason) => format!("refused {reason}"),
@@ -188,6 +197,7 @@ impl Message {
             "lost" => Self::Lost(text.to_owned()),
             "overdue" => Self::Overdue,
             "drained" => Self::Drained,
+            "aborted" => Self::Aborted,
             "mount" => Self::Mount(text.to_owned()),
             "mounted" => Self::Mounted,
             "refused" => Self::Refused(text.to_owned()),

@@ -25,6 +25,12 @@ pub fn enter(leaves_cgroup: bool) -> io::Result<()> {
     calls::become_user(USER).map_err(explain("give up root"))
 }
 
+/// Does what a user other than root can of that. The relay finds the processes in its working folder.
+pub fn enter_as_user() -> io::Result<()> {
+    std::env::set_current_dir("/proc")?;
+    crate::sys::renounce_privileges()
+}
+
 /// Leaves the driver's container, all of whose processes are killed when the driver is restarted.
 fn leave_cgroup() -> io::Result<()> {
     let top = Path::new(NODE_CGROUPS);

@@ -54,7 +54,7 @@ impl Kernel for Device {
     }
 
     fn is_dying(&mut self, pid: u32) -> bool {
-        // The relay's root is a `/proc`.
-        ThreadStatus::read(format!("/{pid}")).is_killed()
+        // The relay's working folder is a `/proc`.
+        ThreadStatus::read(pid.to_string()).is_killed()
     }
 }

@@ -1,7 +1,7 @@
 //! The relay's process: it moves messages between the kernel, `fuse::Relay` and a utility.
 //!
-//! `relay STORED_BY JOURNAL_BYTES WAIT_MILLISECONDS [leave-cgroup]`, with a listening socket on
-//! stdin. It runs on the node and outlives both the utility's pod and the driver.
+//! `relay STORED_BY JOURNAL_BYTES WAIT_MILLISECONDS [leave-cgroup] [unprivileged] [only=UID]`, with a
+//! listening socket on stdin. It runs on the node and outlives both the utility's pod and the driver.
 
 mod calls;
 mod confinement;
@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::fuse::{Config, Relay, Report, StoredBy};
+use crate::fuse::{Config, MAX_WRITE, Relay, Report, StoredBy};
 use crate::protocol::Message;
 use crate::sys::{self, POLLIN, PollFd};
 use calls::Inbox;
@@ -31,23 +31,32 @@ const TICK: Duration = Duration::from_millis(250);
 const REST: Duration = Duration::from_secs(1);
 /// How long the relay polls for requests and replies before it looks at its other descriptors.
 const BURST: Duration = Duration::from_millis(1);
+/// The most data in a write that fits into a socket whose buffer has the usual size.
+const SMALL_WRITE: usize = 128 << 10;
 
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let arguments: Vec<_> = arguments.iter().filter_map(|it| it.to_str()).collect();
     let [stored_by, journal_limit, wait_limit, rest @ ..] = &arguments[..] else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
+    let is_unprivileged = rest.contains(&"unprivileged");
     let config = Config {
         stored_by: StoredBy {
             fsync: stored_by.contains("fsync"),
             close: stored_by.contains("close"),
         },
         journal_limit: journal_limit.parse().map_err(io::Error::other)?,
+        max_write: if is_unprivileged { SMALL_WRITE } else { MAX_WRITE },
+        only_user: rest.iter().find_map(|it| it.strip_prefix("only=")?.parse().ok()),
         wait_limit: Duration::from_millis(wait_limit.parse().map_err(io::Error::other)?),
         token: RandomState::new().hash_one(std::process::id()),
     };
     sys::detach();
-    confinement::enter(rest.contains(&"leave-cgroup"))?;
+    if is_unprivileged {
+        confinement::enter_as_user()?;
+    } else {
+        confinement::enter(rest.contains(&"leave-cgroup"))?;
+    }
     let mut driver = Driver::accept()?;
     // The driver waits for the parent, and so has no child to reap.
     if !calls::fork_into_background()? {
@@ -186,16 +195,23 @@ impl Process {
     /// Takes a request, if there is one, and returns its length.
     fn hear_kernel(&mut self, now: Instant) -> Option<usize> {
         let read = self.inbox.read(self.device.as_fd());
-        let is_gone = read.as_ref().is_err_and(calls::is_unmounted);
-        if is_gone && self.unmounted_at.is_none() {
-            self.unmounted_at = Some(now);
-            self.relay.finish();
-            self.speak();
+        if read.as_ref().is_err_and(calls::is_unmounted) {
+            self.finish(now);
         }
         let request = read.ok()?;
         let length = request.len();
         self.relay.hear_kernel(request);
         Some(length)
+    }
+
+    /// Has everything stored, and the utility told to end, as the volume has no users any more.
+    fn finish(&mut self, now: Instant) {
+        if self.unmounted_at.is_none() {
+            self.unmounted_at = Some(now);
+            self.driver.queue(Message::Aborted);
+            self.relay.finish();
+            self.speak();
+        }
     }
 
     /// Takes a message, if there is one, and returns its length.
@@ -232,6 +248,7 @@ impl Process {
         let (message, fd) = self.driver.receive()?;
         match (message, &mut self.session) {
             (Message::HoldBack, _) => self.first_stage = Stage::HeldBack,
+            (Message::Finish, _) => self.finish(Instant::now()),
             (Message::Link(generation), _) => self.link(generation, fd),
             (Message::OwnMount, Some(session)) => session.serve_own_mount(fd?),
             (Message::GoOn, Some(session)) if session.stage == Stage::HeldBack => {
@@ -251,6 +268,10 @@ impl Process {
             let stage = std::mem::replace(&mut self.first_stage, Stage::TakingOver);
             self.session = Some(Session::new(generation, stage, descriptors));
             self.relay.connect();
+            if self.unmounted_at.is_some() {
+                // The driver that was told may have been killed.
+                self.driver.queue(Message::Aborted);
+            }
         }
     }
 

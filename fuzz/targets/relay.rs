@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use mountlet::internal::fuse::wire::*;
-use mountlet::internal::fuse::{Config, Kernel, Relay, StoredBy};
+use mountlet::internal::fuse::{Config, Kernel, MAX_WRITE, Relay, StoredBy};
 
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
 const KINDS: [u32; 4] = [kind::REGULAR, kind::DIRECTORY, kind::SYMLINK, 0];
@@ -218,7 +218,14 @@ struct Machine {
 impl Machine {
     fn new(fsync: bool, close: bool) -> Self {
         let stored_by = StoredBy { fsync, close };
-        let config = Config { stored_by, journal_limit: 1000, wait_limit: WAIT_LIMIT, token: 0 };
+        let config = Config {
+            stored_by,
+            journal_limit: 1000,
+            max_write: MAX_WRITE,
+            only_user: None,
+            wait_limit: WAIT_LIMIT,
+            token: 0,
+        };
         let cache = Rc::new(RefCell::new(Cache::default()));
         let relay = Relay::new(config, Box::new(Device(Rc::clone(&cache))));
         let mut machine =

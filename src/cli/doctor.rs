@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::output::Format;
-use crate::diagnose;
+use crate::{diagnose, standalone};
 
 const EXAMPLES: &str = "\
 Exits 1 if it finds a problem. Without --fix, it changes nothing.
@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 pub fn run(Args { paths, fix, output }: Args) -> Result<ExitCode> {
-    let diagnosis = diagnose::examine(&paths, fix)?;
+    let diagnosis = diagnose::examine(&paths, fix, &standalone::kept_mounts()?)?;
     output.print(&diagnosis)?;
     Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -4,9 +4,11 @@ mod check;
 mod doctor;
 mod driver;
 mod explain;
+mod fstab;
 mod image;
 mod input;
 mod manual;
+mod mount;
 mod mounts;
 mod objects;
 mod output;
@@ -27,6 +29,7 @@ use crate::report;
 
 const EXAMPLES: &str = "\
 Examples:
+  sudo mountlet mount /mnt/media -- rclone mount remote: {}
   sudo mountlet run pod.yaml
   mountlet check deploy/
   sudo mountlet explain /mnt/disk --holders
@@ -45,6 +48,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Mount a FUSE program or a Mounter on a folder, and keep it mounted
+    Mount(mount::Args),
     /// Run manifests on a throw-away node
     Run(run::RunArgs),
     /// Keep a node running, for apply, get and the like
@@ -74,12 +79,15 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    if let Some(code) = crate::mounter::call::main() {
+    if let Some(code) = crate::mounter::call::main().or_else(crate::standalone::helper_main) {
         return code;
     }
     if let Err(error) = log::init() {
         report::error(error);
         return if is_run() { OWN_FAILURE.into() } else { ExitCode::FAILURE };
+    }
+    if let Some(code) = fstab::main() {
+        return code;
     }
     let cli = match Cli::try_parse_from(arguments()) {
         Ok(cli) => cli,
@@ -117,6 +125,7 @@ fn is_run() -> bool {
 
 fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
     match command {
+        Command::Mount(args) => mount::run(&root, args),
         Command::Run(args) => Ok(run::run(&root, args)),
         Command::Serve(args) => run::serve(&root, args),
         Command::Objects(command) => objects::run(&root, command),
@@ -138,6 +147,7 @@ enum Daemon {
     Run,
     Prune,
     Serve,
+    Mount,
     Driver,
 }
 
@@ -147,7 +157,7 @@ fn run_daemon<T>(daemon: Daemon, future: impl Future<Output = Result<T>>) -> Res
     let _log = match daemon {
         // What these say is part of their result, so they wait for a slow reader at their end.
         Daemon::Run | Daemon::Prune => log::Service::start(Format::Text, None),
-        Daemon::Serve => log::Service::start(Format::Text, Some(log::LAST_LINES)),
+        Daemon::Serve | Daemon::Mount => log::Service::start(Format::Text, Some(log::LAST_LINES)),
         Daemon::Driver => log::Service::start(Format::Json, Some(log::LAST_LINES)),
     };
     block_on(future)

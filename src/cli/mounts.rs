@@ -11,6 +11,7 @@ use super::output;
 use crate::diagnose::{self, Tree};
 use crate::linux::process::Process;
 use crate::linux::{mountinfo, path};
+use crate::standalone;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -57,9 +58,10 @@ pub fn run(Args { path, pid, file, all, output }: Args) -> Result<ExitCode> {
         Some(path) if file.is_none() => diagnose::resolve(process, &path)?,
         path => path::clean(path.unwrap_or_default()),
     };
+    let kept = if file.is_none() { standalone::kept_mounts()? } else { Vec::new() };
     let table = mountinfo::read(&file.unwrap_or_else(|| process.file("mountinfo")))?;
     // Freeing a large tree would only delay the exit.
-    let tree = ManuallyDrop::new(Tree::new(table, &path));
+    let tree = ManuallyDrop::new(Tree::new(table, &path).with_kept(kept));
     output::print(|out| match output {
         Format::Text => tree.write_text(!all, out),
         Format::Json => tree.write_json(out),

@@ -11,7 +11,7 @@ use super::{Daemon, input, output, run_daemon};
 use crate::node::prune::Target;
 use crate::node::{self, run::OWN_FAILURE};
 use crate::state::Root;
-use crate::{linux, report};
+use crate::{linux, report, standalone};
 
 const RUN_HELP: &str = "\
 Ends when every Pod and Job has finished. DaemonSets, Deployments and StatefulSets are background
@@ -88,7 +88,7 @@ pub fn serve(root: &Path, args: ServeArgs) -> Result<ExitCode> {
 }
 
 const PRUNE_HELP: &str = "\
-With no option, finishes the teardown of killed runs and removes unused image layers.
+With no option, finishes the teardown of killed runs and mounts, and removes unused image layers.
 
 Examples:
   mountlet prune
@@ -109,7 +109,12 @@ pub struct PruneArgs {
 pub fn prune(root: &Path, args: PruneArgs) -> Result<ExitCode> {
     let target =
         args.name.map_or(if args.serve { Target::Serve } else { Target::KilledRuns }, Target::Name);
-    let removed = run_daemon(Daemon::Prune, node::prune::prune(&become_node(root)?, target))?;
+    let root = become_node(root)?;
+    let removed = run_daemon(Daemon::Prune, async {
+        let is_general = matches!(target, Target::KilledRuns);
+        let of_mounts = if is_general { standalone::prune().await? } else { Vec::new() };
+        Ok([of_mounts, node::prune::prune(&root, target).await?].concat())
+    })?;
     output::print(|out| removed.iter().try_for_each(|line| writeln!(out, "{line}")))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -121,17 +126,5 @@ fn become_node(root: &Path) -> Result<Root> {
         "this command mounts, so it needs root; run it with sudo"
     );
     linux::prepare_process();
-    let root = Root::open(root)?;
-    ensure!(
-        root.path().to_str().is_some(),
-        "the runtime cannot use the state folder {}, as its path is not UTF-8; choose another \
-         with --root",
-        root.path().display()
-    );
-    ensure!(
-        !root.path().as_os_str().as_encoded_bytes().contains(&b','),
-        "runc cannot use the state folder {}, as it has a comma; choose another with --root",
-        root.path().display()
-    );
-    Ok(root)
+    Root::open_for_pods(root)
 }

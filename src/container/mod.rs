@@ -33,7 +33,7 @@ pub use status::{End, Ending, Status};
 pub use user::User;
 
 use crate::image::Image;
-use crate::linux::{SHORTAGE_PAUSE, cgroup, mount, remove, socket};
+use crate::linux::{SHORTAGE_PAUSE, cgroup, mount, remove, socket, systemd};
 use crate::log::OrLog;
 use crate::report;
 use crate::state::create_private_dir;
@@ -109,7 +109,7 @@ impl Container {
             .arg(&self.bundle)
             .arg(&self.id)
             .current_dir(&self.dir)
-            .env_remove("NOTIFY_SOCKET")
+            .env_remove(systemd::NOTIFY_SOCKET)
             .stdin(OwnedFd::from(listener))
             .stdout(Stdio::null())
             .stderr(Stdio::null())

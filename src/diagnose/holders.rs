@@ -14,7 +14,7 @@ use super::model::Id;
 use super::owner::Owner;
 use super::text::{as_json, safe};
 use crate::linux::DeviceId;
-use crate::linux::process::{Process, Use};
+use crate::linux::process::{HAS_MAPPED, HAS_OPEN, Process, Use};
 
 /// How many paths the text output lists for each holder and kind of hold.
 const MOST_PATHS: usize = 3;
@@ -83,6 +83,29 @@ pub fn holders(mut machine: Machine, place: &Place) -> Holders {
     let holder = |(process, holds)| Holder { owner: Owner::of(process), holds };
     let holders = holds.into_iter().map(holder).collect();
     Holders { path, device: device.to_string(), holders, loop_devices }
+}
+
+impl Holders {
+    /// Returns them under the name `path`, without the holds that are `own`, if any are left.
+    pub fn of_mount(
+        mut self,
+        path: &Path,
+        is_own: impl Fn(Process, &Path) -> bool,
+    ) -> Option<Self> {
+        self.path = path.to_owned();
+        self.holders.retain_mut(|Holder { owner, holds }| {
+            holds.retain(|hold| !is_own(Process(owner.pid), &hold.path));
+            !holds.is_empty()
+        });
+        (!self.holders.is_empty() || !self.loop_devices.is_empty()).then_some(self)
+    }
+
+    /// Tells whether one of them could have written to a file that it has not closed.
+    pub fn has_files(&self) -> bool {
+        let mut holds = self.holders.iter().flat_map(|holder| &holder.holds);
+        holds.any(|hold| [HAS_OPEN, HAS_MAPPED].contains(&hold.how))
+            || !self.loop_devices.is_empty()
+    }
 }
 
 /// The device that `place` is, if it is one. Looks only where a look cannot hang.

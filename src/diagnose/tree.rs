@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::KeptMount;
 use super::machine::{Tables, directions, import};
 use super::model::{Group, Id, Sharing, lies_in};
 use super::text::{as_json, count, safe};
@@ -24,6 +25,7 @@ pub struct Tree {
     /// The mounts below `top` that lie outside the path in question.
     left_out: HashSet<Id>,
     visible: HashSet<Id>,
+    kept: Vec<KeptMount>,
 }
 
 /// A line of the drawing: one mount, and those folded into it.
@@ -56,6 +58,8 @@ struct Entry<'a> {
     master: Option<Group>,
     unbindable: bool,
     hidden: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mountlet: Option<&'a KeptMount>,
 }
 
 impl Tree {
@@ -70,7 +74,19 @@ impl Tree {
         }
         let is_wanted = |id: Id| lies_in(&model[id].point, path) || lies_in(path, &model[id].point);
         let left_out = model.subtree(top).into_iter().filter(|&id| !is_wanted(id)).collect();
-        Self { visible: model.visible(), model, top, left_out }
+        Self { visible: model.visible(), model, top, left_out, kept: Vec::new() }
+    }
+
+    pub fn with_kept(self, kept: Vec<KeptMount>) -> Self {
+        Self { kept, ..self }
+    }
+
+    /// Returns the mount of `mountlet mount` that this is, or is a bind of. Its anchor is neither.
+    fn kept(&self, id: Id) -> Option<&KeptMount> {
+        let row = &self.model[id].fs;
+        self.kept
+            .iter()
+            .find(|it| it.device == Some(row.device) && !row.point.starts_with(&it.state_dir))
     }
 
     fn mounts(&self) -> impl Iterator<Item = Id> {
@@ -93,6 +109,7 @@ impl Tree {
                 master: row.master,
                 unbindable: row.unbindable,
                 hidden: !self.visible.contains(&id),
+                mountlet: self.kept(id),
             }
         };
         serde_json::to_writer_pretty(&mut *out, &Vec::from_iter(self.mounts().map(entry)))?;
@@ -223,6 +240,8 @@ impl Tree {
     fn remarks(&self, line: Line) -> String {
         let remarks = [
             Some(directions(self.model[line.id].sharing)),
+            self.kept(line.id)
+                .map(|it| format!("kept by mountlet: {}", it.state.with_healings(it.healings))),
             (line.stacked > 1).then(|| format!("stacked {} times", line.stacked)),
             (line.buried > 0)
                 .then(|| format!("{} buried in the stack", count(line.buried, "mount"))),

@@ -20,6 +20,7 @@ mod pod_status;
 mod record;
 mod request;
 mod service;
+mod single;
 #[cfg(test)]
 mod tests;
 mod updates;
@@ -37,10 +38,11 @@ use serde::{Deserialize, Serialize};
 pub use paths::KubeletPaths;
 pub use pod::{
     AUDIENCE_ANNOTATION, MOUNTER_KEY, SERVING, VOLUME_LABEL, count_volumes, persistent_volume_of,
-    purpose, volume_of,
+    purpose, user_of, volume_of,
 };
 pub use pod_status::serving;
 pub use service::MounterService;
+pub use single::MounterPods;
 pub use volumes::VolumeState;
 
 use crate::manifest::mounter::attributes::{Attributes, Deletion};

@@ -101,12 +101,14 @@ impl Record {
         let shared = |it: &Sharing| Restrictions { read_only: it.read_only, no_exec: it.no_exec };
         VolumeSpec {
             mounter: attributes.mounter.clone(),
+            has_mounter: true,
             mode: nature.mode,
             healing: nature.healing.unwrap_or_default(),
             writes_stored_by: nature.writes_stored_by,
             user: nature.user,
             restrictions: self.sharing.as_ref().map_or(self.request.restrictions(), shared),
             sub_dir: SubDir::of(attributes).filter(|_| !self.is_for_deletion),
+            mount_point: None,
         }
     }
 
@@ -143,6 +145,7 @@ impl Definition {
             restart_after: self.restart_after_seconds.map(seconds),
             readiness_probe: self.readiness_probe,
             pre_unmount: self.pre_unmount_seconds.map(seconds),
+            has_lasting_cache: false,
         }
     }
 }

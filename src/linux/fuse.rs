@@ -23,8 +23,8 @@ const USUAL_READAHEAD_KIB: usize = 128;
 const USUAL_BUFFER: usize = (1 << 20) + (8 << 10);
 const LARGEST_BUFFER: usize = 512 << 20;
 
-/// Mounts a new connection, which every user may use, and returns its descriptor. Calls wait until
-/// a server reads from that. `options` are more of the kernel's.
+/// Mounts a new connection for root, and returns its descriptor. Calls wait until a server reads
+/// from that. `options` are more of the kernel's.
 pub fn mount(
     source: &str,
     subtype: &str,
@@ -33,8 +33,8 @@ pub fn mount(
     options: &[String],
 ) -> Result<OwnedFd> {
     let device = rustix::fs::open("/dev/fuse", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
-        .context("cannot open /dev/fuse; run `modprobe fuse` on the node")?;
-    let own = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+        .context("cannot open /dev/fuse; run `modprobe fuse` on the host")?;
+    let own = format!("fd={},rootmode=40000,user_id=0,group_id=0", device.as_raw_fd());
     let options = CString::new([&[own], options].concat().join(","))?;
     rustix::mount::mount(source, target, format!("fuse.{subtype}"), flags, options.as_c_str())
         .with_context(|| format!("cannot mount FUSE on {}", target.display()))?;

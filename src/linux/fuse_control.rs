@@ -16,20 +16,32 @@ use super::DeviceId;
 
 /// The bits of a device's minor number, within the kernel.
 const MINOR_BITS: u32 = 20;
+const HOSTS_MOUNT: &str = "/sys/fs/fuse/connections";
 
 /// A connection's folder in `fusectl`. It stays that connection's when its number is used again.
 pub struct Control(OwnedFd);
 
 impl Control {
-    /// Opens it in a mount of its own, as a node need not have one.
+    /// Opens it in a mount of its own, as a node need not have one. Other users than root need
+    /// the host's.
     pub fn open(DeviceId { major, minor }: DeviceId) -> Result<Self> {
-        let open = || {
+        let mount = || {
             let context = rustix::mount::fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;
             rustix::mount::fsconfig_create(&context)?;
-            let (flags, attributes) = (FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty());
-            let top = rustix::mount::fsmount(&context, flags, attributes)?;
-            let name = (major << MINOR_BITS | minor).to_string();
-            rustix::fs::openat(top, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+            rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+        };
+        let open = || {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            let top = match mount() {
+                Err(Errno::PERM) => rustix::fs::open(HOSTS_MOUNT, flags, Mode::empty()),
+                own => own,
+            };
+            rustix::fs::openat(
+                top?,
+                (major << MINOR_BITS | minor).to_string(),
+                flags,
+                Mode::empty(),
+            )
         };
         open().map(Self).context("cannot open the connection in fusectl")
     }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod account;
 pub mod apparmor;
 pub mod cgroup;
 pub mod cgroup_lock;
@@ -9,7 +10,9 @@ pub mod descent;
 pub mod detached;
 pub mod fuse;
 pub mod fuse_control;
+pub mod fusermount;
 pub mod interface;
+pub mod lock;
 pub mod mount;
 pub mod mount_namespace;
 pub mod mountinfo;
@@ -22,6 +25,7 @@ pub mod remove;
 pub mod restriction;
 pub mod signal;
 pub mod socket;
+pub mod systemd;
 pub mod walk;
 pub mod watch;
 
@@ -124,4 +128,10 @@ pub fn prepare_process() {
     // Containers inherit this, and some programs loop over every possible descriptor.
     files.current = files.maximum.map(|maximum| maximum.min(1 << 20));
     setrlimit(Resource::Nofile, files).or_debug("raise the limit on open files");
+}
+
+/// Keeps what this process's parent has left open from the programs that it runs, which may last.
+pub fn keep_descriptors_from_children() {
+    // SAFETY: the call takes integers, and closes nothing in this process.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }

@@ -46,6 +46,19 @@ impl Namespace {
     }
 }
 
+/// Moves a process that has one thread into a new user namespace, in which it keeps its ids.
+pub fn unshare_user() -> Result<()> {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    // SAFETY: only `UnshareFlags::FILES` is unsafe, as it parts a thread from its descriptors.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }
+        .context("cannot make a user namespace")?;
+    let write = |name, text: &str| std::fs::write(Path::new("/proc/self").join(name), text);
+    write("setgroups", "deny")
+        .and_then(|()| write("uid_map", &format!("{uid} {uid} 1")))
+        .and_then(|()| write("gid_map", &format!("{gid} {gid} 1")))
+        .context("cannot keep the user's ids in a user namespace")
+}
+
 /// Runs `work` on a thread that ends with it, so that it may change namespaces.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {

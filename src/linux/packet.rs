@@ -82,17 +82,19 @@ impl Socket {
     /// Receives a packet, and returns its length and descriptor. The length is 0 once the peer has
     /// gone.
     pub async fn receive(&self, packet: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
-        let receive = |socket: &OwnedFd| {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut rights = RecvAncillaryBuffer::new(&mut space);
-            let buffers = &mut [IoSliceMut::new(packet)];
-            let got = rustix::net::recvmsg(socket, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC)?;
-            let fd = rights.drain().find_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-                _ => None,
-            });
-            Ok((got.bytes, fd))
-        };
-        self.0.async_io(Interest::READABLE, receive).await
+        self.0.async_io(Interest::READABLE, |socket| receive(socket, packet)).await
     }
+}
+
+/// As [`Socket::receive`], for any socket.
+pub fn receive(socket: &OwnedFd, packet: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let buffers = &mut [IoSliceMut::new(packet)];
+    let got = rustix::net::recvmsg(socket, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+    let fd = rights.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok((got.bytes, fd))
 }

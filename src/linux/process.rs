@@ -16,6 +16,9 @@ use super::{fd_path, socket};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Process(pub i32);
 
+pub const HAS_OPEN: &str = "has open";
+pub const HAS_MAPPED: &str = "has mapped";
+
 /// A file that a process keeps in use.
 #[derive(PartialEq)]
 pub struct Use {
@@ -85,7 +88,7 @@ impl Process {
         let own = [("has its root at", "root"), ("works in", "cwd"), ("runs", "exe")];
         let open: Vec<PathBuf> = self.open_files().collect();
         let links = own.into_iter().map(|(how, name)| (how, self.file(name)));
-        let links = links.chain(open.iter().map(|link| ("has open", link.clone())));
+        let links = links.chain(open.iter().map(|link| (HAS_OPEN, link.clone())));
         let lies_there = |link: &Path| {
             cached_status(link)
                 .is_ok_and(|it| DeviceId::of(&it) == device || is_mount(it.stx_mnt_id))
@@ -100,7 +103,7 @@ impl Process {
         uses.dedup();
         for path in self.mapped_files(device) {
             if !uses.iter().any(|known| known.path == path) {
-                uses.push(Use { how: "has mapped", path });
+                uses.push(Use { how: HAS_MAPPED, path });
             }
         }
         uses

@@ -24,8 +24,11 @@ use crate::state;
 pub struct Anchor {
     pub connection: ConnectionId,
     pub path: PathBuf,
-    /// Keeps the device number in use, also after [`Anchor::remove`]. Is `None` only in `drop`.
+    /// Keeps the device number in use, also after [`Anchor::remove`]. Is `None` in `drop`, and on
+    /// a mount point, where it would keep the user from unmounting.
     root: Option<OwnedFd>,
+    /// Where `fusermount3` has mounted the connection, if it has. `path` is then only a note.
+    mount_point: Option<PathBuf>,
     /// What publications show of it, if not the root.
     pub sub_dir: OnceLock<OwnedFd>,
     pub device: DeviceId,
@@ -88,9 +91,29 @@ impl Anchor {
     fn open(id: ConnectionId, path: PathBuf, server: Server) -> Result<Connection<Self>> {
         let root = mount::open_path(&path)?;
         let device = detached::device_of(&root)?;
-        let (sub_dir, group) = Default::default();
-        let anchor = Self { connection: id, path, root: Some(root), sub_dir, device, group };
+        let (root, (mount_point, sub_dir, group)) = (Some(root), Default::default());
+        let anchor = Self { connection: id, path, root, mount_point, sub_dir, device, group };
         Ok(Connection::new(id, server, anchor))
+    }
+
+    pub fn on_mount_point(
+        id: ConnectionId,
+        path: PathBuf,
+        mount_point: PathBuf,
+        device: DeviceId,
+    ) -> Connection<Self> {
+        let (mount_point, (root, sub_dir, group)) = (Some(mount_point), Default::default());
+        let anchor = Self { connection: id, path, root, mount_point, sub_dir, device, group };
+        Connection::new(id, Server::Utility, anchor)
+    }
+
+    /// Opens the root for a call. Returns `None` if the user has unmounted it.
+    pub fn open_root(&self) -> Result<Option<OwnedFd>> {
+        let Some(point) = &self.mount_point else {
+            return Ok(Some(self.as_fd().try_clone_to_owned()?));
+        };
+        let top = mount::open_path(point)?;
+        Ok((detached::device_of(&top)? == self.device).then_some(top))
     }
 
     /// Mounts the connection on a publication's target.

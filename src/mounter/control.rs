@@ -210,7 +210,7 @@ mod tests {
                 Mount(text.clone()), Mounted, Refused(text.clone()), Relayed, Lifeline(number.into()),
                 Link(number), Ready(number), Unfit(number, text.clone()), Overdue, Drained,
                 Failed(number, text.clone()), Lost(text.clone()), Finished(status, text.clone()),
-                Stuck, Forked, Check, OwnMount, HoldBack, GoOn, Run(Hook::ReadinessProbe),
+                Aborted, Stuck, Forked, Check, OwnMount, HoldBack, GoOn, Run(Hook::ReadinessProbe),
                 Ran(Hook::PreUnmount, Ok(())), Ran(Hook::ReadinessProbe, Err(text.clone())),
             ] {
                 prop_assert_eq!(Message::decode(&message.encode()), Some(message));
@@ -247,6 +247,7 @@ mod tests {
             (Lost("a b".into()), "lost a b"),
             (Overdue, "overdue"),
             (Drained, "drained"),
+            (Aborted, "aborted"),
             (Stuck, "stuck"),
             (Forked, "forked"),
             (Check, "check"),

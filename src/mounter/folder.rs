@@ -13,7 +13,8 @@
 //! | `out/mnt` | The utility's mount point, which is its user's. |
 //!
 //! A healing makes folders in `mounts` and `out`, so those are in memory, where a full disk cannot
-//! stop it. In a volume of an earlier release they may be on the disk.
+//! stop it. In a volume of an earlier release they may be on the disk. Without root, nothing here
+//! is a mount.
 
 use std::fs;
 use std::io::ErrorKind::{DirectoryNotEmpty, NotFound};
@@ -27,7 +28,7 @@ use rustix::mount::MountFlags;
 use super::{Credentials, VolumeSpec};
 use crate::embedded::PROGRAM;
 use crate::linux::{mount, remove};
-use crate::protocol::{MOUNT_POINT, SECRETS, TOKEN};
+use crate::protocol::{FUSERMOUNTS, MOUNT_POINT, SECRETS, TOKEN};
 use crate::state;
 
 pub const POD_DIR: &str = "pod";
@@ -98,14 +99,16 @@ impl Folder {
         for folder in [&pod_dir, &self.anchors(), &self.0.join(OUT)] {
             create_open_dir(folder)?;
         }
-        for folder in [&self.0.join(OUT), &self.anchors(), &pod_dir] {
-            mount_tmpfs(folder)?;
+        if spec.unprivileged().is_none() {
+            [&self.0.join(OUT), &self.anchors(), &pod_dir]
+                .into_iter()
+                .try_for_each(|it| mount_tmpfs(it))?;
         }
         for folder in ["bin", SECRETS, OUT] {
             create_open_dir(&pod_dir.join(folder))?;
         }
         create_file(&pod_dir.join(SUPERVISOR), PROGRAM, 0o555, 0)?;
-        for name in [FUSERMOUNT, "bin/fusermount3", RELAY] {
+        for name in FUSERMOUNTS.map(|it| format!("bin/{it}")).into_iter().chain([RELAY.into()]) {
             fs::hard_link(pod_dir.join(SUPERVISOR), pod_dir.join(name))?;
         }
         self.write_credentials(credentials, user)
@@ -156,7 +159,7 @@ impl Folder {
         let point = self.utility_mount_point();
         remove::tree(&point)?;
         create_open_dir(&point)?;
-        Ok(std::os::unix::fs::chown(point, Some(user), Some(user))?)
+        Ok(give_to(&fs::File::open(point)?, user)?)
     }
 
     /// Removes the anchors, and the mount that the utility sees.
@@ -211,7 +214,13 @@ fn create_file(path: &Path, content: &[u8], mode: u32, owner: u32) -> Result<()>
         let mut file = fs::File::options().write(true).create_new(true).mode(0o400).open(path)?;
         file.write_all(content)?;
         file.set_permissions(fs::Permissions::from_mode(mode))?;
-        std::os::unix::fs::fchown(&file, Some(owner), Some(owner))
+        give_to(&file, owner)
     };
     create().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Sets a file's user and group. Without root, the utility has this process's user anyway.
+fn give_to(file: &fs::File, owner: u32) -> std::io::Result<()> {
+    let owner = rustix::process::geteuid().is_root().then_some(owner);
+    std::os::unix::fs::fchown(file, owner, owner)
 }

@@ -87,6 +87,10 @@ impl KernelMounts {
 
     /// Goes through all mount namespaces, and replaces the dead mounts.
     async fn sweep(&self) -> Result<Remounted> {
+        if self.spec.unprivileged().is_some() {
+            // The new mount has replaced the only one that the user has a right to.
+            return Ok(Remounted::default());
+        }
         let _one_at_a_time = self.healing.lock().await;
         let siblings = self.siblings.of(&self.own);
         let all = [&siblings[..], &[Arc::clone(&self.own)]].concat();
@@ -128,7 +132,7 @@ impl KernelMounts {
 
     /// Notes the mounts within these volumes.
     async fn note_nested(&self, members: impl IntoIterator<Item = Arc<Member>>) -> Result<()> {
-        for member in members {
+        for member in members.into_iter().filter(|_| self.spec.unprivileged().is_none()) {
             let (live, dead, since) = {
                 let connections = member.connections.borrow();
                 let dead = Vec::from_iter(connections.dead().map(|it| it.anchor.device));
@@ -164,12 +168,15 @@ impl Mounts for KernelMounts {
     }
 
     async fn survey(&self) -> Result<Option<Survey<Anchor>>> {
-        self.in_folder(|folder| {
-            if !folder.is_mounted()? {
-                return Ok(None);
-            }
+        let unprivileged = self.spec.unprivileged().cloned();
+        self.in_folder(move |folder| {
+            let connections = match unprivileged {
+                Some(point) if folder.pod_dir().try_exists()? => point.find(folder)?,
+                None if folder.is_mounted()? => Anchor::find(folder)?,
+                _ => return Ok(None),
+            };
             Ok(Some(Survey {
-                connections: Anchor::find(folder)?,
+                connections,
                 credentials: folder.credentials()?,
                 is_outdated: folder.outdated_mark().try_exists()?,
                 control: ControlSocket::open(&folder.pod_dir())?,
@@ -190,17 +197,22 @@ impl Mounts for KernelMounts {
         options: String,
     ) -> Result<(Connection<Anchor>, OwnedFd)> {
         let spec = self.spec.clone();
-        self.in_folder(move |folder| Anchor::mount_fuse(folder, id, &spec, &options)).await
+        self.in_folder(move |folder| match spec.unprivileged() {
+            Some(point) => point.mount(folder, id, &spec, &options),
+            None => Anchor::mount_fuse(folder, id, &spec, &options),
+        })
+        .await
     }
 
-    async fn start_relay(&self) -> Result<Peer> {
+    async fn start_relay(&self, options: String) -> Result<Peer> {
         let (spec, settings) = (self.spec.clone(), self.settings);
-        let started = self.in_folder(move |folder| relay_process::start(folder, &spec, settings));
+        let started =
+            self.in_folder(move |folder| relay_process::start(folder, &spec, &options, settings));
         started.await.context("cannot start the relay")
     }
 
     fn link(&self) -> Result<Link> {
-        relay_process::link().context("cannot make a socket for the relay")
+        relay_process::link(&self.spec).context("cannot make a socket for the relay")
     }
 
     async fn clear_utility_mount(&self) -> Result<()> {
@@ -219,7 +231,7 @@ impl Mounts for KernelMounts {
     async fn make_own_mount(&self, options: String) -> Result<Option<OwnedFd>> {
         let spec = self.spec.clone();
         self.in_folder(move |folder| {
-            let mount = || mount_options::mount(&spec, &options, &folder.utility_mount_point());
+            let mount = || mount_options::mount_own(&spec, &options, &folder.utility_mount_point());
             folder.shows_own_mount()?.then(mount).transpose()
         })
         .await
@@ -273,7 +285,7 @@ impl Mounts for KernelMounts {
     }
 
     async fn probe(&self, anchor: Arc<Anchor>) -> Result<()> {
-        self.ping(anchor.as_fd().try_clone_to_owned()?).await?;
+        self.ping(anchor.open_root()?.context("it has been unmounted")?).await?;
         if self.spec.is_relayed() {
             fuse::round_readahead_up(anchor.device, MAX_READ).or_debug("set the readahead");
         }
@@ -285,7 +297,8 @@ impl Mounts for KernelMounts {
     }
 
     async fn flush(&self, anchor: Arc<Anchor>, closes: Closes) -> Result<()> {
-        call::flush(anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        let Some(root) = anchor.open_root()? else { return Ok(()) };
+        call::flush(root, self.settings).await?;
         if closes != Closes::None {
             let (control, began) =
                 (blocking(move || Control::open(anchor.device)).await?, Instant::now());
@@ -350,6 +363,9 @@ impl Mounts for KernelMounts {
     }
 
     async fn bind(&self, anchor: Arc<Anchor>, publication: &Publication) -> Result<()> {
+        if self.spec.unprivileged().is_some() {
+            return Ok(());
+        }
         let is_open = self.spec.sub_dir.is_none() || anchor.sub_dir.get().is_some();
         ensure!(is_open, "the volume's folder is not open yet");
         let publication = publication.clone();
@@ -359,13 +375,21 @@ impl Mounts for KernelMounts {
     }
 
     async fn is_bound(&self, target: &Path) -> Result<bool> {
-        let target = target.to_owned();
-        blocking(move || mount::is_mount_point(&target)).await
+        let (target, point) = (target.to_owned(), self.spec.mount_point.clone());
+        self.in_folder(move |folder| match point.filter(|it| it.path == target) {
+            Some(point) => Ok(point.device(folder)?.is_some()),
+            None => mount::is_mount_point(&target),
+        })
+        .await
     }
 
     async fn unbind(&self, target: &Path) -> Result<()> {
-        let target = target.to_owned();
-        blocking(move || remove_target(&target)).await
+        let (target, point) = (target.to_owned(), self.spec.mount_point.clone());
+        self.in_folder(move |folder| match point {
+            Some(point) => point.unmount(folder),
+            None => remove_target(&target),
+        })
+        .await
     }
 
     async fn remount(&self) -> Result<Remounted> {

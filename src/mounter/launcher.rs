@@ -28,6 +28,11 @@ pub trait Launcher: Send + Sync {
     /// is chosen before this returns.
     fn launch(&self) -> BoxFuture<'_, Result<()>>;
 
+    /// Tidies what a utility has left outside its supervisor's place, before its successor starts.
+    fn tidy(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
     /// Returns those of the latest supervisor's definition.
     fn hooks(&self) -> Hooks;
 

@@ -15,6 +15,7 @@
 //! | Hook | A Mounter's `readinessProbe` or `preUnmount`, which the supervisor runs. |
 //! | Volume | A Mounter with its parameters and secrets, served by one generation at a time. |
 //! | Definition | What a supervisor runs: a Mounter as it was at one time, with the volume's parameters. |
+//! | Mount point | A folder of the user's that is a volume's only target, under `mountlet mount`. |
 //! | Publication | A bind of the volume, or of its `sub_dir`, for one consumer. A volume can have many. |
 //!
 //! One `task` owns all of a volume's state. Its states are:
@@ -59,6 +60,7 @@ mod holders;
 mod kernel;
 mod launcher;
 mod mount_options;
+mod mount_point;
 mod mounts;
 mod own_mount;
 mod relay;
@@ -80,6 +82,7 @@ use anyhow::Result;
 pub use event::{EventKind, Observer};
 pub use folder::{FUSERMOUNT, Folder, OUT, POD_DIR, SUPERVISOR, remove_target};
 pub use launcher::{Launcher, Progress};
+pub use mount_point::{Access, MountPoint};
 pub use settings::Settings;
 pub use sub_dir::{Kept, SubDir};
 pub use volume::{

@@ -67,8 +67,8 @@ pub trait Mounts: Send + Sync + 'static {
         options: String,
     ) -> impl Work<Result<(Connection<Self::Anchor>, OwnedFd)>>;
 
-    /// Starts a relay, which then waits for its FUSE descriptor.
-    fn start_relay(&self) -> impl Work<Result<Peer>>;
+    /// Starts a relay, which then waits for its FUSE descriptor. `options` are the utility's wish.
+    fn start_relay(&self, options: String) -> impl Work<Result<Peer>>;
 
     /// Makes the sockets for one generation of a relayed utility.
     fn link(&self) -> Result<Link>;

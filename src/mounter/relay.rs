@@ -22,6 +22,8 @@ pub struct Relay {
     serving: watch::Sender<Option<Generation>>,
     /// That generation has stored everything, and has been told to end.
     is_drained: bool,
+    /// Its connection has ended, as `umount --force` ends that of a mount which stays.
+    pub is_aborted: bool,
 }
 
 /// The sockets that join one generation to a relay.
@@ -59,7 +61,7 @@ impl Relay {
     }
 
     fn over(peer: Peer) -> Self {
-        Self { peer, serving: watch::Sender::new(None), is_drained: false }
+        Self { peer, serving: watch::Sender::new(None), is_drained: false, is_aborted: false }
     }
 
     /// Hears the greeting of an earlier process's relay, and returns its connection too.
@@ -113,6 +115,7 @@ impl Relay {
                     self.is_drained = false;
                 }
                 Message::Drained => self.is_drained = true,
+                Message::Aborted => self.is_aborted = true,
                 Message::Unfit(number, why) => return RelayNews::Unfit(Generation(number), why),
                 Message::Failed(number, why) => return RelayNews::Failed(Generation(number), why),
                 Message::Lost(what) => return RelayNews::Lost(what),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::control::Peer;
 use super::folder::{RELAY, RELAY_SOCKET};
 use super::relay::Link;
-use super::{Folder, Settings, VolumeSpec};
+use super::{Folder, Settings, VolumeSpec, mount_options};
 use crate::fuse::MAX_MESSAGE;
 use crate::linux::packet::{self, Socket};
 use crate::manifest::mounter::WritesStoredBy;
@@ -20,7 +20,12 @@ const SOCKET_BUFFER: usize = 4 * MAX_MESSAGE;
 
 /// Starts a relay, which then waits for its FUSE descriptor. It is the volume's own copy of the
 /// program, so it stays of one release with the supervisor.
-pub fn start(folder: &Folder, spec: &VolumeSpec, settings: Settings) -> Result<Peer> {
+pub fn start(
+    folder: &Folder,
+    spec: &VolumeSpec,
+    options: &str,
+    settings: Settings,
+) -> Result<Peer> {
     let listener = packet::listen(folder.path(), RELAY_SOCKET, 0o600)?;
     let socket = Socket::connect(folder.path(), RELAY_SOCKET)?;
     let stored_by = match spec.writes_stored_by {
@@ -33,6 +38,8 @@ pub fn start(folder: &Folder, spec: &VolumeSpec, settings: Settings) -> Result<P
     command.args(["relay", stored_by, &JOURNAL_LIMIT.to_string()]);
     command.arg(settings.heal_wait.as_millis().to_string());
     command.args(settings.is_in_container.then_some("leave-cgroup"));
+    command.args(spec.unprivileged().map(|_| "unprivileged"));
+    command.args(mount_options::only_user(spec, options).map(|user| format!("only={user}")));
     let output = command.env_clear().stdin(listener).stdout(Stdio::null()).output()?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", said.trim());
@@ -50,8 +57,10 @@ pub fn find(folder: &Folder) -> Result<Option<Peer>> {
     }
 }
 
-pub fn link() -> Result<Link> {
-    let [relay_end, utility_end] = packet::pair(Some(SOCKET_BUFFER))?;
+pub fn link(spec: &VolumeSpec) -> Result<Link> {
+    // Only root can make a buffer that large. An unprivileged relay takes smaller writes.
+    let buffer = spec.unprivileged().is_none().then_some(SOCKET_BUFFER);
+    let [relay_end, utility_end] = packet::pair(buffer)?;
     let [relay_lifeline, supervisor_lifeline] = packet::pair(None)?;
     let inode = rustix::fs::fstat(&utility_end)?.st_ino;
     Ok(Link { relay_end, utility_end, inode, relay_lifeline, supervisor_lifeline })

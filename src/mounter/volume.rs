@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Launcher, Observer, SubDir};
+use super::{Launcher, MountPoint, Observer, SubDir};
 use crate::manifest::mounter::{Healing, Mode, ProbeTimes, WritesStoredBy};
 
 /// All that a host gives the core for one volume.
@@ -38,8 +38,10 @@ pub enum Kill {
 /// What stays the same for a volume's whole life.
 #[derive(Clone, Debug)]
 pub struct VolumeSpec {
-    /// The Mounter's name.
+    /// The name of its Mounter, or of its program if it has none.
     pub mounter: String,
+    /// Whether it has a Mounter. If not, it is a program of the host.
+    pub has_mounter: bool,
     pub mode: Mode,
     pub healing: Healing,
     pub writes_stored_by: Option<WritesStoredBy>,
@@ -50,6 +52,8 @@ pub struct VolumeSpec {
     pub restrictions: Restrictions,
     /// What its publications show, if not the whole store.
     pub sub_dir: Option<SubDir>,
+    /// The target of its only publication, if that is not the core's to make and to remove.
+    pub mount_point: Option<MountPoint>,
 }
 
 /// How the core watches over a utility. An update can change it.
@@ -60,6 +64,8 @@ pub struct Hooks {
     pub readiness_probe: Option<ProbeTimes>,
     /// The time limit of its `preUnmount`, if it has one.
     pub pre_unmount: Option<Duration>,
+    /// What it has cached outlives its supervisor, so only the unmount needs `preUnmount`.
+    pub has_lasting_cache: bool,
 }
 
 /// What a utility is given that has to stay secret.
@@ -88,6 +94,31 @@ pub enum Restart {
 impl VolumeSpec {
     pub fn is_relayed(&self) -> bool {
         self.healing == Healing::Transparent
+    }
+
+    /// Returns what messages call the utility.
+    pub(super) fn utility(&self) -> String {
+        let name = &self.mounter;
+        if self.has_mounter { format!("the utility of Mounter {name}") } else { name.clone() }
+    }
+
+    /// Returns what messages call its `preUnmount`.
+    pub(super) fn pre_unmount(&self) -> String {
+        let what = if self.has_mounter {
+            "the preUnmount of Mounter"
+        } else {
+            "the wait for the uploads of"
+        };
+        format!("{what} {}", self.mounter)
+    }
+
+    /// Returns the mount point, if the core has no right to mount by itself.
+    pub(super) fn unprivileged(&self) -> Option<&MountPoint> {
+        self.mount_point.as_ref().filter(|it| it.is_by_fusermount)
+    }
+
+    pub(super) fn source(&self) -> &str {
+        self.mount_point.as_ref().map_or(&self.mounter, |it| &it.source)
     }
 }
 

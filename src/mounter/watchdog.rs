@@ -5,12 +5,12 @@
 //! unanswered calls: it does not fall, and it stays level only while no new call comes.
 
 use std::convert::Infallible;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::anchor::Anchor;
@@ -75,7 +75,8 @@ impl Watchdog {
 
     /// Returns once there is a sign that calls are answered.
     async fn check(&self, control: &Control) -> Result<()> {
-        let answer = call::ping(self.anchor.as_fd().try_clone_to_owned()?, self.settings).await?;
+        let root = self.anchor.open_root()?.context("it has been unmounted")?;
+        let answer = call::ping(root, self.settings).await?;
         answer.or_debug("look at the volume's root");
         let arrivals = self.arrivals()?;
         let mut before = control.waiting()?;

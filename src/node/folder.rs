@@ -22,11 +22,18 @@ pub enum NodeLifetime {
     Named(String),
     /// `serve`.
     Lasting,
+    /// Until the `mountlet mount` of this id is unmounted.
+    Mount(String),
 }
 
 impl NodeLifetime {
     pub fn throw_away() -> Self {
         Self::ThrowAway(format!("{:08x}", uuid::Uuid::new_v4().as_fields().0))
+    }
+
+    /// Tells whether the node's folder goes when its command ends.
+    pub fn is_brief(&self) -> bool {
+        matches!(self, Self::ThrowAway(_) | Self::Mount(_))
     }
 
     /// Returns those that have a folder.
@@ -36,6 +43,7 @@ impl NodeLifetime {
             name => match name.split_once('-')? {
                 ("run", id) => Some(Self::ThrowAway(id.to_owned())),
                 ("named", name) => Some(Self::Named(name.to_owned())),
+                ("mount", id) => Some(Self::Mount(id.to_owned())),
                 _ => None,
             },
         };
@@ -47,6 +55,7 @@ impl NodeLifetime {
             Self::ThrowAway(id) => format!("run-{id}"),
             Self::Named(name) => format!("named-{name}"),
             Self::Lasting => "serve".to_owned(),
+            Self::Mount(id) => format!("mount-{id}"),
         })
     }
 }
@@ -83,6 +92,18 @@ impl Folder {
                 return Ok(Some(Self { lifetime: lifetime.clone(), dir, lock: Arc::new(lock) }));
             }
         }
+    }
+
+    /// As [`Self::lock`], after a process that has just been killed. A child of that holds the lock
+    /// for the instant before its exec.
+    pub async fn lock_soon(root: &Root, lifetime: &NodeLifetime) -> Result<Option<Self>> {
+        for _ in 0..50 {
+            if let Some(folder) = Self::lock(root, lifetime)? {
+                return Ok(Some(folder));
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+        Ok(None)
     }
 
     pub fn unlock(&self) -> Result<()> {

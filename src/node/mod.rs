@@ -1,7 +1,7 @@
 //! The local node: what the API server, the controllers and the kubelet would do, in one process.
 //!
 //! ```text
-//!   run, serve, prune          the commands; each opens an `engine`
+//!   run, serve, prune, mount   the commands; each opens an `engine`
 //!         |
 //!      engine                  builds the parts below, and makes a pass after each change
 //!         |
@@ -38,6 +38,7 @@ mod extra_mounts;
 mod folder;
 mod forecast;
 mod local_node;
+mod mount_node;
 mod mount_pods;
 mod mounter_pods;
 mod mounters;
@@ -68,6 +69,7 @@ mod waits;
 mod workloads;
 
 pub use events::Event;
+pub use mount_node::MountNode;
 pub use network::NetworkMode;
 pub use object::is_ready;
 pub use settings::Options;

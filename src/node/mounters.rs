@@ -79,6 +79,15 @@ impl BuiltInDriver {
         }
     }
 
+    pub fn backend(&self, node: &str) -> Arc<dyn Backend> {
+        Arc::new(LocalBackend {
+            api: self.api.clone(),
+            forecast: self.forecast.clone(),
+            node: node.to_owned(),
+            node_thread: Handle::current(),
+        })
+    }
+
     fn start(&self, node: &LocalNode) -> Result<()> {
         let paths = KubeletPaths { named: KUBELET_DIR.into(), real: node.kubelet_dir() };
         let folder = paths.real.join("plugins").join(DRIVER);
@@ -88,15 +97,10 @@ impl BuiltInDriver {
         if self.api.store.get::<CSIDriver>("", DRIVER).is_none() {
             self.api.store.create(driver::csi_driver())?;
         }
-        let backend = Arc::new(LocalBackend {
-            api: self.api.clone(),
-            forecast: self.forecast.clone(),
-            node: node.name().to_owned(),
-            node_thread: Handle::current(),
-        });
+        let (backend, name) = (self.backend(node.name()), node.name().to_owned());
         let (report_start, started) = mpsc::channel();
         let serve = async move {
-            let service = MounterService::start(backend.clone(), backend.node.clone(), paths);
+            let service = MounterService::start(backend, name, paths);
             let tell = |result| report_start.send(result).or_debug("report the driver's start");
             let Ok(service) = service.map_err(|error| tell(Err(error))) else { return };
             tell(Ok(()));

@@ -82,13 +82,13 @@ pub(super) async fn finish_killed_runs(
 /// Returns whether the node was that of a killed run.
 async fn finish_if_killed(root: &Root, lifetime: &NodeLifetime) -> Result<bool> {
     let dir = lifetime.dir(root);
-    let is_at_rest = || {
-        let is_mounted = dir.join("live/memory/boot").try_exists()?;
-        anyhow::Ok(!is_mounted && state::list(&dir.join("pods"))?.is_empty())
-    };
+    let is_mounted = || dir.join("live/memory/boot").try_exists();
+    let is_at_rest = || anyhow::Ok(!is_mounted()? && state::list(&dir.join("pods"))?.is_empty());
     let keep_claims = match lifetime {
         NodeLifetime::ThrowAway(_) => false,
         NodeLifetime::Named(_) if !is_at_rest()? => true,
+        // Until a reboot, it waits for the next command on its folder.
+        NodeLifetime::Mount(_) if !is_mounted()? => false,
         _ => return Ok(false),
     };
     let Some(folder) = Folder::lock(root, lifetime)? else { return Ok(false) };

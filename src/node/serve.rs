@@ -1,12 +1,10 @@
 //! `mountlet serve`: the node of a run, kept alive behind a socket.
 
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use tokio::net::UnixListener;
 
@@ -16,7 +14,7 @@ use super::folder::{Folder, NodeLifetime};
 use super::role::Role;
 use super::settings::Options;
 use crate::linux::signal::Interrupts;
-use crate::linux::socket;
+use crate::linux::{socket, systemd};
 use crate::log::OrLog;
 use crate::manifest::Kind;
 use crate::report;
@@ -38,7 +36,7 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     let path = root.path().join(SOCKET);
     let listener = listen(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
     let handler = Arc::new(engine.request_handler());
-    announce_ready();
+    systemd::announce_ready();
     loop {
         tokio::select! {
             _ = interrupts.next() => break,
@@ -64,18 +62,11 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     }
 }
 
-/// Locks the folder. A child of a killed `serve` holds the lock for the instant before its exec.
 async fn lock(root: &Root) -> Result<Folder> {
-    for _ in 0..50 {
-        if let Some(folder) = Folder::lock(root, &NodeLifetime::Lasting)? {
-            return Ok(folder);
-        }
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    bail!(
-        "another serve is running on {}; stop it, or choose another --root",
-        root.path().display()
-    )
+    Folder::lock_soon(root, &NodeLifetime::Lasting).await?.with_context(|| {
+        let root = root.path().display();
+        format!("another serve is running on {root}; stop it, or choose another --root")
+    })
 }
 
 fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
@@ -83,13 +74,4 @@ fn listen(path: &std::path::Path) -> std::io::Result<UnixListener> {
     std::fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
     listener.set_nonblocking(true)?;
     UnixListener::from_std(listener)
-}
-
-/// Says `ready` on stdout, and to systemd if it asks.
-fn announce_ready() {
-    writeln!(std::io::stdout(), "ready").or_debug("print to stdout");
-    if let Some(address) = std::env::var_os("NOTIFY_SOCKET") {
-        let sent = UnixDatagram::unbound().and_then(|socket| socket.send_to(b"READY=1", address));
-        sent.or_warn("tell systemd that the node is ready");
-    }
 }

@@ -48,6 +48,22 @@ impl Root {
         Ok(root)
     }
 
+    /// As [`Self::open`], for a folder in which a container runtime has to work.
+    pub fn open_for_pods(path: &Path) -> Result<Self> {
+        let root = Self::open(path)?;
+        let shown = root.0.display();
+        match root.0.to_str() {
+            None => bail!(
+                "the runtime cannot use the state folder {shown}, as its path is not UTF-8; choose \
+                 another with --root"
+            ),
+            Some(text) if text.contains(',') => bail!(
+                "runc cannot use the state folder {shown}, as it has a comma; choose another with --root"
+            ),
+            Some(_) => Ok(root),
+        }
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }

@@ -35,6 +35,7 @@ pages! {
     install: "docs/install.md";
     kind: "docs/kind.md";
     manifests: "docs/manifests.md";
+    mount: "docs/mount.md";
     mount_pods: "docs/mount-pods.md";
     mounters: "docs/mounters.md", load_image(BINDFS, &["bindfs"]);
     propagation: "docs/propagation.md";

@@ -49,6 +49,7 @@ mod security;
 mod serve;
 mod sharing;
 mod shipped_mounters;
+mod standalone;
 mod teardown;
 mod test_driver;
 mod text;

@@ -1,6 +1,7 @@
 //! Whether this machine can run shared mounts, and what is wrong with the mounts that it has.
 
 mod health;
+mod kept;
 mod sharing;
 mod trials;
 
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::KeptMount;
 use super::machine::{Machine, resolve};
 use crate::linux::process::Process;
 
@@ -50,7 +52,7 @@ pub struct Diagnosis {
 
 /// Examines the machine, on which mounts below each of `paths` are to propagate. Only with `fix`
 /// does it change anything, and then only their propagation.
-pub fn examine(paths: &[PathBuf], fix: bool) -> Result<Diagnosis> {
+pub fn examine(paths: &[PathBuf], fix: bool, kept: &[KeptMount]) -> Result<Diagnosis> {
     let mut checks = Vec::new();
     let paths = paths.iter().map(|path| resolve(Process::own(), path));
     let paths = paths.collect::<Result<Vec<_>>>()?;
@@ -64,6 +66,7 @@ pub fn examine(paths: &[PathBuf], fix: bool) -> Result<Diagnosis> {
     }
     checks.extend(sharing::of_daemons(&machine, &paths));
     checks.extend(trials::all()?);
+    checks.extend(kept.iter().map(kept::check));
     checks.extend(health::unresponsive(&machine)?);
     checks.extend(health::stacks(&machine));
     checks.push(health::count(&machine));

@@ -7,6 +7,8 @@ mod pinning;
 mod pod;
 mod write_back;
 
+pub use write_back::write_back_flag;
+
 use std::fmt;
 
 use serde::{Serialize, Serializer};

@@ -28,7 +28,7 @@ pub fn find(document: &Document, spec: &MounterSpec) -> Option<Finding> {
 }
 
 /// Returns the flag, after the field that has it.
-fn write_back_flag(spec: &MounterSpec) -> Option<(String, &'static str)> {
+pub fn write_back_flag(spec: &MounterSpec) -> Option<(String, &'static str)> {
     let words = words(spec);
     let value_of = |flag: &str| {
         let place = words.iter().rposition(|(_, word)| word == flag)?;

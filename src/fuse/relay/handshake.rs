@@ -3,7 +3,7 @@
 use super::super::wire::{
     Field, ROOT, Reply, Request, attr, attr_out, errno, feature, flag, getattr, init, opcode,
 };
-use super::super::{MAX_READ, MAX_WRITE, SMALLEST_PAGE};
+use super::super::{MAX_READ, SMALLEST_PAGE};
 use super::job::{Job, Step, survived};
 use super::state::State;
 
@@ -63,7 +63,8 @@ impl Job {
             )));
         }
         let features = reply.get(init::FLAGS) & offered;
-        let max_write = reply.get(init::MAX_WRITE).min(MAX_WRITE as u32);
+        let largest = self.state().config.max_write;
+        let max_write = reply.get(init::MAX_WRITE).min(largest as u32);
         let agreed = self.state().agreement;
         match agreed {
             Some(first) if (first.features ^ features) & BINDING != 0 => {
@@ -90,7 +91,7 @@ impl Job {
                     .with(init::MAX_WRITE, max_write)
                     .with(
                         init::MAX_PAGES,
-                        reply.get(init::MAX_PAGES).min((MAX_WRITE / SMALLEST_PAGE) as u16),
+                        reply.get(init::MAX_PAGES).min((largest / SMALLEST_PAGE) as u16),
                     )
                     .with(init::MAP_ALIGNMENT, 0);
                 let accepted = with_room_for_readahead(accepted);

@@ -49,10 +49,22 @@ pub struct Config {
     pub stored_by: StoredBy,
     /// The most bytes in all files' journals.
     pub journal_limit: usize,
+    /// The most data in one write. It is at most [`MAX_WRITE`](super::MAX_WRITE).
+    pub max_write: usize,
     /// How long calls wait for a utility before they fail.
     pub wait_limit: Duration,
+    /// If there is one, the only user beside root whose calls are taken.
+    pub only_user: Option<u32>,
     /// A random number, which keeps this relay's hidden names apart from those of others.
     pub token: u64,
+}
+
+impl Config {
+    /// Tells whether a request is a stranger's. Whoever has been given an open file may use it.
+    fn keeps_out(&self, request: &Request) -> bool {
+        let is_stranger = |user| ![0, user].contains(&request.caller().uid);
+        self.only_user.is_some_and(is_stranger) && request.handle_field().is_none()
+    }
 }
 
 /// The kernel's end of the connection.
@@ -118,6 +130,9 @@ impl Relay {
                 state.kernel_init = Some(request);
                 state.wake(TAKEOVER);
             }
+            _ if state.config.keeps_out(&request) => {
+                state.kernel.reply(&Reply::empty().into_message(request.unique(), -errno::ACCES));
+            }
             _ => {
                 drop(state);
                 self.spawn(request);
@@ -165,7 +180,7 @@ impl Relay {
     /// Begins with a new utility. The last one must have been disconnected.
     pub fn connect(&mut self) {
         let mut state = self.state.borrow_mut();
-        state.phase = Phase::Restoring;
+        (state.phase, state.has_stored_all) = (Phase::Restoring, false);
         state.closing = state.closing.filter(|&it| it == Closing::Unmounted);
         state.wake(TAKEOVER);
         drop(state);
@@ -203,6 +218,9 @@ impl Relay {
     /// Reports each file whose changes would be lost if the relay ended now.
     pub fn give_up(&mut self) {
         let mut state = self.state.borrow_mut();
+        if state.has_stored_all {
+            return;
+        }
         let unstored = state.files.by_node.iter().filter(|(_, file)| !file.journal().is_empty());
         for node in unstored.map(|(&node, _)| node).collect::<Vec<_>>() {
             state.fail(node, errno::IO, "the volume was unmounted before it was stored");

@@ -95,6 +95,8 @@ pub struct State {
     pub agreement: Option<Agreement>,
     pub phase: Phase,
     pub closing: Option<Closing>,
+    /// The latest utility has stored every file in a drain. Journals may be kept for its successor.
+    pub has_stored_all: bool,
     /// Counts the utilities that have ended.
     pub epoch: u64,
     pub down_since: Option<Duration>,
@@ -125,6 +127,7 @@ impl State {
             agreement: None,
             phase: Phase::Down,
             closing: None,
+            has_stored_all: false,
             epoch: 0,
             down_since: None,
             is_overdue: false,

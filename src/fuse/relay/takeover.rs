@@ -101,6 +101,7 @@ impl Job {
 
     /// Has the utility store and close every file, which the relay keeps open for its successor.
     async fn close_files(&self) -> Step<()> {
+        let mut has_stored_all = true;
         for node in self.open_nodes() {
             self.subject.set(node);
             let file = self.state().files.by_node.get(&node).map(|it| it.handles.clone());
@@ -112,11 +113,21 @@ impl Job {
                     .get(&id)
                     .map(|it| (it.can_write(), release_request(id, it)));
                 let Some((can_write, release)) = found else { continue };
+                // Of a handle that it has never been given, the utility stores nothing.
+                has_stored_all &= !can_write
+                    || self.remote_handle(id).is_ok()
+                    || self
+                        .state()
+                        .files
+                        .by_node
+                        .get(&node)
+                        .is_none_or(|it| it.journal().is_empty());
                 if can_write && let Err(errno) = survived(self.store_for_restart(&release).await)? {
                     let cause = format!(
                         "it could not be stored: {}",
                         std::io::Error::from_raw_os_error(errno)
                     );
+                    has_stored_all = false;
                     let mut state = self.state();
                     // With a journal, the successor gets its chance.
                     if state.config.stored_by == StoredBy::WRITE {
@@ -126,6 +137,7 @@ impl Job {
                 self.close_remote(&release).await?;
             }
         }
+        self.state().has_stored_all |= has_stored_all;
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::wire::{Request, feature, init, opcode};
-use super::{Config, Relay, Report, StoredBy};
+use super::{Config, MAX_WRITE, Relay, Report, StoredBy};
 use kernel::Queues;
 use program::Program;
 use store::Store;
@@ -49,7 +49,14 @@ impl Machine {
             [StoredBy::WRITE, StoredBy::FSYNC, StoredBy::CLOSE, StoredBy::BOTH][seed as usize % 4];
         // Only an fsync can make room in the journal.
         let journal_limit = if stored_by.close || random.bool() { usize::MAX / 2 } else { 2000 };
-        let config = Config { stored_by, journal_limit, wait_limit: Duration::MAX, token: seed };
+        let config = Config {
+            stored_by,
+            journal_limit,
+            max_write: MAX_WRITE,
+            only_user: None,
+            wait_limit: Duration::MAX,
+            token: seed,
+        };
         let queues = Rc::new(RefCell::new(Queues::default()));
         let mut relay = Relay::new(config, Box::new(Rc::clone(&queues)));
         let utility = Utility::new(Store::new(random.bool()), stored_by, random.fork());

@@ -70,7 +70,7 @@ impl<M: Mounts> VolumeTask<M> {
             self.utility.tell(&Message::Kill);
             let part =
                 if self.spec.is_relayed() && self.relay.is_none() { "relay" } else { "utility" };
-            self.interrupt(&anyhow!("the {part} ended while the driver was not running")).await;
+            self.interrupt(&anyhow!("the {part} ended while mountlet was not running")).await;
         }
         Ok(control)
     }

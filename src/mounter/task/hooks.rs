@@ -60,8 +60,8 @@ impl<M: Mounts> VolumeTask<M> {
     pub(super) async fn drain(&mut self) -> Option<End> {
         let limit = self.hooks.pre_unmount.filter(|_| self.is_drain_due)?;
         self.utility.supervisor()?;
-        let mounter = &self.spec.mounter;
-        self.reporter.waits_for(format_args!("the preUnmount of Mounter {mounter} is running"));
+        let hook = self.spec.pre_unmount();
+        self.reporter.waits_for(format_args!("{hook} is running"));
         self.utility.tell(&Message::Run(Hook::PreUnmount));
         let verdict = async {
             while self.is_drain_due {
@@ -82,8 +82,8 @@ impl<M: Mounts> VolumeTask<M> {
     /// Says that what the utility has cached may be lost, if its `preUnmount` is still due.
     pub(super) fn report_missed_drain(&mut self, how: &str) {
         if std::mem::take(&mut self.is_drain_due) && !self.spec.restrictions.read_only {
-            let mounter = &self.spec.mounter;
-            let message = format!("writes may be lost: the preUnmount of Mounter {mounter} {how}");
+            let hook = self.spec.pre_unmount();
+            let message = format!("writes may be lost: {hook} {how}");
             self.report(EventKind::FlushCutShort, message);
         }
     }

@@ -172,7 +172,7 @@ pub fn spawn<M: Mounts>(
     let VolumeConfig { spec, origin, publications, launcher, observer, killed } = config;
     let (health, handle_health) = watch::channel(match origin {
         Origin::New(_) => Health::Starting("it is being prepared".to_owned()),
-        Origin::Existing => Health::Healing("the driver is taking it over".to_owned()),
+        Origin::Existing => Health::Healing("it is being taken over".to_owned()),
     });
     let (handle_requests, requests) = mpsc::unbounded_channel();
     let connections = watch::Sender::new(Connections::default());

@@ -53,7 +53,7 @@ impl<M: Mounts> VolumeTask<M> {
             Service::Pending => Err(Stop::NeverMounted(cause)),
             Service::Up { .. } if self.update.planned.is_some() => {
                 self.begin_outage("it is being updated").await;
-                self.update.planned.iter_mut().for_each(|planned| planned.kill_at = None);
+                self.note_planned_end();
                 self.backoff.reset();
                 Ok(State::Launching)
             }
@@ -112,10 +112,10 @@ impl<M: Mounts> VolumeTask<M> {
         if let Some(cause) = &self.cause_of_kill {
             return anyhow!("{cause}");
         }
-        let mounter = &self.spec.mounter;
+        let utility = self.spec.utility();
         match output.trim() {
-            "" => anyhow!("the utility of Mounter {mounter} ended ({status})"),
-            output => anyhow!("the utility of Mounter {mounter} ended ({status}): {output}"),
+            "" => anyhow!("{utility} ended ({status})"),
+            output => anyhow!("{utility} ended ({status}): {output}"),
         }
     }
 }

@@ -30,7 +30,11 @@ impl<M: Mounts> VolumeTask<M> {
             let id = ConnectionId::opened_by(self.last_generation);
             let (connection, device) = self.mounts.mount_fuse(id, request.options.clone()).await?;
             self.add_connection(connection);
-            self.relay = Some(Relay::new(self.mounts.start_relay().await?, id, &device)?);
+            self.relay = Some(Relay::new(
+                self.mounts.start_relay(request.options.clone()).await?,
+                id,
+                &device,
+            )?);
             self.hold(id, device)?;
         }
         let own_device = self.mounts.make_own_mount(request.options.clone()).await?;
@@ -71,7 +75,7 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     pub(super) async fn take_relay_news(&mut self, news: RelayNews) -> Result<(), Interruption> {
-        let (running, mounter) = (self.utility.generation(), &self.spec.mounter);
+        let (running, utility) = (self.utility.generation(), self.spec.utility());
         let is_on_trial = self.is_on_trial();
         match news {
             RelayNews::Lost(what) => self.report(EventKind::FileLost, what),
@@ -87,9 +91,7 @@ impl<M: Mounts> VolumeTask<M> {
                     Service::Pending => "set healing: Remount",
                     _ => "the volume is mounted anew",
                 };
-                let cause = anyhow!(
-                    "the relay cannot use the utility of Mounter {mounter}: {why}; {outcome}"
-                );
+                let cause = anyhow!("the relay cannot use {utility}: {why}; {outcome}");
                 self.stop_relay().await;
                 return Err(Interruption::RelayLost(cause));
             }
@@ -106,7 +108,7 @@ impl<M: Mounts> VolumeTask<M> {
     /// Gives the live connection up, unless a relay keeps it for the next utility. A remount that
     /// is under way starts again with a new connection.
     pub(super) async fn lose_utility(&mut self) {
-        let is_kept = self.relay.is_some() && {
+        let is_kept = self.relay.as_ref().is_some_and(|relay| !relay.is_aborted) && {
             let connections = self.connections.borrow();
             connections.exposed().is_some() && connections.unhealed().next().is_none()
         };

@@ -82,7 +82,7 @@ impl<M: Mounts> VolumeTask<M> {
     }
 
     pub(super) fn take_alarm(&mut self, alarm: Alarm) -> Result<(), Interruption> {
-        let mounter = &self.spec.mounter;
+        let utility = self.spec.utility();
         match alarm {
             Alarm::Sever(target) => return self.free_killed_consumer(&target),
             Alarm::Check => self.utility.tell(&Message::Check),
@@ -96,10 +96,8 @@ impl<M: Mounts> VolumeTask<M> {
                         format!("calls wait for it; see the log of {}", self.launcher.describe())
                     }
                 };
-                let stall = format!(
-                    "the utility of Mounter {mounter} has not answered for {}, and {outlook}",
-                    lasted(since)
-                );
+                let stall =
+                    format!("{utility} has not answered for {}, and {outlook}", lasted(since));
                 self.report(EventKind::Unresponsive, &stall);
                 self.stall = Some(stall);
                 self.show_health();
@@ -138,10 +136,9 @@ impl<M: Mounts> VolumeTask<M> {
     /// healed as any other.
     pub(super) fn kill_for_silence(&mut self, since: Instant) {
         self.utility.tell(&Message::Kill);
-        let (mounter, lasted) = (&self.spec.mounter, lasted(since));
-        self.cause_of_kill = Some(format!(
-            "the utility of Mounter {mounter} did not answer for {lasted}, so it is restarted"
-        ));
+        let (utility, lasted) = (self.spec.utility(), lasted(since));
+        self.cause_of_kill =
+            Some(format!("{utility} did not answer for {lasted}, so it is restarted"));
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout};
 
 use super::alarms::Holdup;
@@ -73,8 +74,10 @@ impl<M: Mounts> VolumeTask<M> {
             }
             Utility::Idle { supervisor } => {
                 let supervisor = supervisor.clone();
-                // A volume that has been withdrawn meanwhile gets no new utility.
-                self.during(async {}).await?;
+                let (launcher, is_first) =
+                    (Arc::clone(&self.launcher), self.service == Service::Pending);
+                // Also, a volume that has been withdrawn meanwhile gets no new utility.
+                self.during(OptionFuture::from((!is_first).then(|| launcher.tidy()))).await?;
                 self.mounts.clear_utility_mount().await?;
                 self.hand_over_credentials().await?;
                 while control.mount_requests.try_recv().is_ok() {}
@@ -82,7 +85,7 @@ impl<M: Mounts> VolumeTask<M> {
                 if self.spec.is_relayed() {
                     supervisor.send(&Message::Relayed);
                 }
-                if self.service == Service::Pending {
+                if is_first {
                     self.alarms.set(Holdup::FirstStart);
                 }
                 supervisor.send(&Message::Start(generation.0));
@@ -101,7 +104,9 @@ impl<M: Mounts> VolumeTask<M> {
         control: &mut ControlSocket,
     ) -> Result<Hello, Interruption> {
         let launcher = Arc::clone(&self.launcher);
-        self.report_missed_drain("was not run, as the utility's pod has ended");
+        if !self.hooks.has_lasting_cache {
+            self.report_missed_drain("was not run, as the utility's pod has ended");
+        }
         self.take_departure_verdict(Ok(())).await;
         self.free_utility().await;
         self.during(launcher.stop()).await??;

@@ -93,6 +93,9 @@ impl<M: Mounts> VolumeTask<M> {
         }
 
         self.utility.tell(&Message::Finish);
+        if self.spec.mount_point.is_some() && sync.as_mut().output_mut().is_some() {
+            self.cut_off_users().await;
+        }
         self.close_connections();
         let targets: Vec<_> = self.publications.all().map(|it| it.target.clone()).collect();
         let mut utility = std::mem::replace(&mut self.utility, Utility::NoSupervisor);
@@ -142,6 +145,19 @@ impl<M: Mounts> VolumeTask<M> {
         self.reporter.report(self.publications.bound(), EventKind::Unmounted, "unmounted");
     }
 
+    /// Ends the connection for the utility. The unmount would not, while anybody has a file open or
+    /// a bind of it, and nobody stops the users of a mount point first.
+    async fn cut_off_users(&self) {
+        match &self.relay {
+            Some(relay) => relay.tell(&Message::Finish),
+            None => {
+                let anchors = self.connections.borrow().held_anchors();
+                let abort = self.mounts.breaker(anchors).await;
+                abort();
+            }
+        }
+    }
+
     /// Tells whether a utility runs that may have writes which it has not stored.
     async fn may_hold_data(&mut self) -> bool {
         // One that has not mounted has none, even if a relay keeps the connection for it.
@@ -169,7 +185,7 @@ impl<M: Mounts> VolumeTask<M> {
             Flush::GivenUp => None,
             Flush::Unreported(Some(end)) => self.flush_failure(Some(end), false),
             Flush::Unreported(None) => {
-                Some(anyhow!("the utility ended while the driver was not running"))
+                Some(anyhow!("the utility ended while mountlet was not running"))
             }
             // A relay knows what was not stored, and says so by itself.
             Flush::NotBegun => {

@@ -85,6 +85,15 @@ impl<M: Mounts> VolumeTask<M> {
         }
     }
 
+    /// Notes that the utility which was to be restarted has ended.
+    pub(super) fn note_planned_end(&mut self) {
+        let Some(planned) = &mut self.update.planned else { return };
+        planned.kill_at = None;
+        // It may have crashed first, and its supervisor is about to be stopped.
+        self.update.must_replace_supervisor |=
+            planned.restart == Restart::Supervisor && self.utility.supervisor().is_some();
+    }
+
     pub(super) fn end_planned_wait(&mut self) {
         // A relay repeats what was not stored, or says so by itself.
         if self.relay.is_none() && !self.spec.restrictions.read_only {
@@ -160,9 +169,9 @@ impl<M: Mounts> VolumeTask<M> {
         }
         self.keys.note_success();
         let planned = self.update.planned.take();
-        let is_new_secret = planned.as_ref().is_some_and(|it| it.restart == Restart::Utility);
+        let is_planned = planned.is_some();
         answer(planned.into_iter().flat_map(|it| it.waiting), &Ok(()));
         let has_failed = mem::take(&mut self.update.has_failed);
-        self.update.is_done = is_new_definition || is_new_secret && !has_failed;
+        self.update.is_done = is_new_definition || is_planned && !has_failed;
     }
 }

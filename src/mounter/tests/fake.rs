@@ -321,7 +321,12 @@ impl Launcher for Fake {
     fn hooks(&self) -> Hooks {
         let world = self.0.lock();
         let (readiness_probe, pre_unmount) = world.hooks;
-        Hooks { restart_after: world.restart_after, readiness_probe, pre_unmount }
+        Hooks {
+            has_lasting_cache: false,
+            restart_after: world.restart_after,
+            readiness_probe,
+            pre_unmount,
+        }
     }
 
     fn is_on_trial(&self) -> bool {

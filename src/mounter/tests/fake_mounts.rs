@@ -101,7 +101,7 @@ impl Mounts for FakeMounts {
         Ok((self.add_anchor(id).await?, device()))
     }
 
-    async fn start_relay(&self) -> Result<Peer> {
+    async fn start_relay(&self, _: String) -> Result<Peer> {
         self.fake.act(|world| self.fake.start_relay(world)).await
     }
 

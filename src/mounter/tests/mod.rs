@@ -93,6 +93,8 @@ impl Host {
                 healing,
                 writes_stored_by: None,
                 sub_dir: None,
+                mount_point: None,
+                has_mounter: true,
                 user: 0,
                 restrictions: Default::default(),
             },

@@ -234,7 +234,7 @@ fn a_crash_while_the_host_is_down_heals_at_its_return() {
     host.restart();
     host.pass_seconds(1);
     host.assert_whole();
-    host.assert_said("the utility ended while the driver was not running");
+    host.assert_said("the utility ended while mountlet was not running");
 }
 
 #[test]

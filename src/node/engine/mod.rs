@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::api_server::ApiServer;
 use super::claims::{self, ClaimController};
 use super::extra_mounts::ExtraMounts;
-use super::folder::{Folder, NodeLifetime};
+use super::folder::Folder;
 use super::forecast::Forecast;
 use super::local_node::{self, Nodes};
 use super::mounters::BuiltInDriver;
@@ -35,6 +35,7 @@ use super::start_limiter::StartLimiter;
 use super::teardown_order::TeardownOrder;
 use super::workloads::{self, WorkloadController};
 use crate::csi::Trace;
+use crate::driver::Backend;
 use crate::log::OrLog;
 use crate::manifest::{Kind, Resource};
 use crate::report;
@@ -67,7 +68,7 @@ impl Engine {
             anyhow::Ok(Self::assemble(root, mounted, Drivers::new(trace), options, role))
         };
         let engine = assemble().inspect_err(|_| {
-            if matches!(folder.lifetime, NodeLifetime::ThrowAway(_)) && !folder.pods().exists() {
+            if folder.lifetime.is_brief() && !folder.pods().exists() {
                 folder.remove().or_warn("remove the run's folder");
             }
         })?;
@@ -184,6 +185,11 @@ impl Engine {
         &self.forecast
     }
 
+    /// Returns the way to run mounter pods on the first node.
+    pub fn backend(&self) -> Arc<dyn Backend> {
+        self.mounters.backend(self.nodes.iter().next().map_or("", |node| node.name()))
+    }
+
     pub fn shutdown(&self) -> Shutdown {
         Shutdown {
             api: self.api.clone(),
@@ -252,7 +258,9 @@ impl Engine {
         claims::folders::forget_unneeded(&self.claims)
             .or_warn("remove a deleted Mounter or Secret");
         let pods = self.api.store.list::<Pod>();
-        self.mounters.start_if_needed(&self.nodes, &pods);
+        if !matches!(self.pods.role, Role::Mount) {
+            self.mounters.start_if_needed(&self.nodes, &pods);
+        }
         for pod in &pods {
             self.forecast.workers.sync(&self.pods, pod);
         }
@@ -285,9 +293,10 @@ impl Engine {
         }
         self.folder().unmount()?;
         network?;
-        match self.folder().lifetime {
-            NodeLifetime::ThrowAway(_) => self.folder().remove_all_but(spared),
-            NodeLifetime::Named(_) | NodeLifetime::Lasting => Ok(()),
+        if self.folder().lifetime.is_brief() {
+            self.folder().remove_all_but(spared)
+        } else {
+            Ok(())
         }
     }
 }

@@ -11,6 +11,7 @@ use super::*;
 use crate::container::Runtime;
 use crate::manifest::{Key, Object, Resource};
 use crate::node::containers::Containers;
+use crate::node::folder::NodeLifetime;
 use crate::node::object::is_deleting;
 use crate::node::settings::Settings;
 use crate::state;
