@@ -11,6 +11,7 @@ use rustix::mount::UnmountFlags;
 
 use super::{Daemon, run_daemon};
 use crate::linux::account::Account;
+use crate::log::OrLog;
 use crate::standalone::{self, Outcome};
 use crate::{linux, report};
 
@@ -114,8 +115,9 @@ fn mount(MountArgs { source, folder, options, fake, .. }: MountArgs) -> Result<(
         return Ok(());
     }
     linux::keep_descriptors_from_children();
+    let folder = std::path::absolute(folder)?;
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg0("mountlet").arg("mount").arg(std::path::absolute(folder)?).args(arguments);
+    command.arg0("mountlet").arg("mount").arg(&folder).args(arguments);
     // At boot there is no login, and utilities look for their config files in the home folder.
     let account = Account::find(&rustix::process::geteuid().as_raw().to_string())?;
     let path = ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".as_ref());
@@ -129,6 +131,19 @@ fn mount(MountArgs { source, folder, options, fake, .. }: MountArgs) -> Result<(
         child.wait()?;
         bail!("{source:?} has not been mounted");
     }
+    add_to_utab(&source, &folder, &options).or_warn("have umount wait for the flush");
+    Ok(())
+}
+
+/// Enters a mount into libmount's own table. Of a folder that is not in there, `umount` learns only
+/// the type `fuse`, and so runs no helper.
+fn add_to_utab(source: &str, folder: &Path, options: &str) -> Result<()> {
+    let needs_network = options.split(',').any(|option| option == "_netdev");
+    let mut command = Command::new("mount");
+    command.args(["--fake", "--internal-only", "--no-canonicalize", "--types=fuse.mountlet"]);
+    command.args(["--options", if needs_network { "x-mountlet,_netdev" } else { "x-mountlet" }]);
+    let output = command.args(["--source", source, "--target"]).arg(folder).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }
 

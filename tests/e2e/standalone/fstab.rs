@@ -35,7 +35,7 @@ fn a_line_is_mounted_once_and_umount_waits_for_the_flush() {
         log.append("after a crash");
         run("umount mnt").exits(32).says("has open").says("/mnt/log");
         log.assert_stored_in("cache");
-        run("umount mnt && cat store/log").success().prints("after a crash\n");
+        run("umount $PWD/mnt && cat store/log /run/mount/utab").success().prints("after a crash\n");
     });
 }
 
@@ -44,11 +44,15 @@ fn umount_reports_a_failed_flush_and_finishes_for_a_killed_command() {
     with_line("bindfs -f HERE/store {}", "defaults", || {
         run("mount -T fstab $PWD/mnt").success();
         utility("bindfs").signal(Signal::STOP);
-        run("umount -c $PWD/mnt").exits(32).says("is unmounted, but writes may be lost");
+        run("umount $PWD/mnt").exits(32).says("is unmounted, but writes may be lost");
 
         run("mount -T fstab $PWD/mnt").success();
         utility("mountlet").kill();
-        run("umount mnt").success();
+        run("umount $PWD/mnt").success();
+
+        let command = mount(BINDFS);
+        run("umount -c $PWD/mnt && test ! -e /run/mountlet").success();
+        command.finish().success();
     });
 }
 
