@@ -18,7 +18,7 @@ use super::plan::{Plan, Request, Server};
 use super::volume::{OpenVolume, Outcome};
 use crate::diagnose::{Holders, MountState};
 use crate::linux::signal::Interrupts;
-use crate::linux::{fusermount, systemd};
+use crate::linux::{fuse, fusermount, systemd};
 use crate::log::OrLog;
 use crate::manifest::mounter::Healing;
 use crate::mounter::{EventKind, Health, blocking};
@@ -134,7 +134,7 @@ async fn take_lock(place: &Place, path: &Path) -> Result<Lock> {
 /// Returns the record of an earlier command. One that cannot be read matters only to a mount.
 fn find_earlier(place: &Place, path: &Path) -> Result<Option<Record>> {
     place.record().or_else(|error| {
-        if mount_point::fuse_type(path)?.is_some() {
+        if mount_point::top_type(path)?.is_some_and(|it| fuse::is_fuse(&it)) {
             return Err(error);
         }
         report::warning("an earlier mount's record cannot be read, so its utility is not flushed");

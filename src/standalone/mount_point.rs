@@ -33,25 +33,23 @@ pub fn resolve(given: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Returns the type of the FUSE mount that is on top at `path`, if there is one.
-pub fn fuse_type(path: &Path) -> Result<Option<String>> {
-    let top = mountinfo::own()?.into_iter().rfind(|mount| mount.point == path);
-    Ok(top.map(|mount| mount.fs_type).filter(|it| fuse::is_fuse(it)))
+/// Returns the type of the mount that is on top at `path`, if there is one.
+pub fn top_type(path: &Path) -> Result<Option<String>> {
+    Ok(mountinfo::own()?.into_iter().rfind(|mount| mount.point == path).map(|mount| mount.fs_type))
 }
 
 /// Fails if a mount on `path` would hide something.
 pub fn ensure_free(path: &Path) -> Result<()> {
     let shown = path.display();
-    if let Some(kind) = fuse_type(path)? {
-        bail!("{shown} has a mount of type {kind} already; unmount that, or name another folder");
-    }
-    // An automount point has nothing in it, and a look would wait for this very mount.
-    if mountinfo::own()?
-        .iter()
-        .rfind(|it| it.point == path)
-        .is_some_and(|it| it.fs_type == "autofs")
-    {
-        return Ok(());
+    match top_type(path)?.as_deref() {
+        Some(kind) if fuse::is_fuse(kind) => {
+            bail!(
+                "{shown} has a mount of type {kind} already; unmount that, or name another folder"
+            )
+        }
+        // An automount point has nothing in it, and a look would wait for this very mount.
+        Some("autofs") => return Ok(()),
+        _ => {}
     }
     let first = fs::read_dir(path).and_then(|mut entries| entries.next().transpose());
     match first.with_context(|| format!("cannot list {shown}"))? {
