@@ -189,7 +189,10 @@ fn a_mount_pod_that_serves_is_deleted_only_by_force() {
         let client = client_of("two");
         ctl("delete daemonset/mount-pod --force");
         client.wait_for_end();
-        assert!(exec("two", "cat /data/file 2>&1 || true").contains("not connected"));
+        // The connection ends with the last of the client's threads.
+        eventually("the mount is dead", || {
+            exec("two", "cat /data/file 2>&1 || true").contains("not connected")
+        });
         ctl("delete pod two");
         assert_eq!(fs::read_to_string("brick/file").unwrap(), "shared\n");
 

@@ -113,7 +113,9 @@ fn a_dead_or_stalled_fuse_mount_in_an_empty_dir_holds_nothing_up() {
         sandbox.load_image(BUSYBOX, &["bindfs"]);
         let host = Host::now();
         let mount = json!({"mountPropagation": "Bidirectional"});
-        let dead = "mkdir /v/m; bindfs /etc /v/m; killall -9 bindfs; while ls /v/m/passwd >/dev/null; do sleep 0.02; done";
+        // A call that is under way as the daemon dies fails with another error.
+        let dead = "mkdir /v/m; bindfs /etc /v/m; killall -9 bindfs
+            until ls /v/m/passwd 2>&1 | grep 'not connected' >&2; do sleep 0.02; done";
         run(&[pod_with(dead, json!([{"name": "v"}]), mount.clone())], &[])
             .success()
             .says("not connected");
