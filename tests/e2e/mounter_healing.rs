@@ -409,34 +409,62 @@ fn a_call_in_flight_fails_only_before_linux_6_9() {
 }
 
 #[test]
-fn before_linux_6_5_new_mounts_go_on_top_up_to_a_count() {
+fn before_linux_6_5_no_mount_piles_up() {
     with_bindfs(|_| {
         let serve = Serve::start(&[("MOUNTLET_ASSUME_KERNEL", "6.4")]);
         let pod = start_demanding(json!({}));
-        let at =
-            |start| Vec::from_iter(pod.app.layout().into_iter().filter(|it| it.starts_with(start)));
-        let stacked = || at("/data-ro ").len();
-        let (count, sub_paths) = (own_mounts().len(), [at("/data-sub "), at("/data-file ")]);
-        for healings in 1..=16 {
+        let (count, layout) = (own_mounts().len(), pod.layout());
+        for healings in 1..=20 {
             if healings < 3 {
                 // Once the kernel's names have expired, a lookup of a subPath fails in the dead mount.
                 std::thread::sleep(std::time::Duration::from_millis(1100));
             }
             Process::bindfs("docs").kill();
-            if healings >= 3 {
-                fs::read_dir(pod.app.path("/data")).unwrap();
-            }
             pod.assert_whole();
-            assert_eq!(stacked(), 1 + healings);
-            assert_eq!([at("/data-sub "), at("/data-file ")], sub_paths);
+            assert_eq!(pod.layout(), layout);
             eventually("nothing piles up on the node", || own_mounts().len() == count);
         }
+        serve.finish();
+    });
+}
+
+#[test]
+fn before_linux_6_5_a_mount_on_another_is_covered_up_to_a_count() {
+    with_bindfs(|_| {
+        share("docs");
+        let serve = Serve::start(&[("MOUNTLET_ASSUME_KERNEL", "6.4")]);
+        let script = "mount --bind /data /data; while sleep 600; do :; done";
+        let mut stacker = pod("app", volume("m", "docs"), script);
+        stacker["spec"]["containers"][0]["securityContext"] = json!({"privileged": true});
+        stacker["spec"]["securityContext"] = json!({});
+        apply(&[mounter("m", json!({})), stacker]);
+        let app = Process::app("app");
+        let stacked = || app.layout().iter().filter(|it| it.starts_with("/data ")).count();
+        let count = |words| events().matches(words).count();
+        for depth in 2..=16 {
+            eventually("the new mount is on top", || stacked() == depth);
+            assert_eq!(app.read("/data/greeting"), "hello\n");
+            Process::bindfs("docs").kill();
+        }
+        eventually("the new mount is on top", || stacked() == 17);
+        assert_eq!(app.read("/data/greeting"), "hello\n");
         Process::bindfs("docs").kill();
-        await_event("healed 16 times");
-        assert_eq!(stacked(), 17);
-        pod.app.kill();
-        pod.peer.kill();
-        Demanding::find("app").assert_whole();
+        await_event("use healing: Transparent");
+        let healings = count("VolumeHealed");
+        Process::bindfs("docs").kill();
+        eventually("it has failed again", || {
+            events().lines().any(|it| it.contains("HealingFailed") && it.contains("(x2)"))
+        });
+        assert!(count("VolumeHealed") <= healings && stacked() == 17);
+
+        let diagnosis = mountlet(&["doctor"]).exits(1).stdout;
+        assert!(
+            !diagnosis.contains("Bidirectional") && !diagnosis.contains("umount"),
+            "{diagnosis}"
+        );
+        assert!(diagnosis.contains("healing: Transparent"), "{diagnosis}");
+        app.kill();
+        assert_eq!(Process::app("app").read("/data/greeting"), "hello\n");
         serve.finish();
     });
 }

@@ -67,6 +67,11 @@ fn judge(machine: &Machine, id: Id, answer: Option<i32>) -> Option<Check> {
         libc::EHOSTDOWN => "its server is down",
         _ => return None,
     };
+    if is_anchor(&machine.model[id].point) {
+        let message = format!("{} is dead, and not yet replaced in every container", name());
+        let fix = "leave it mounted, and do as the HealingFailed event of its pods says";
+        return Some(Check::new("dead-mounts", Status::Problem, message).with_fix(fix));
+    }
     let enter = match machine.model.namespace(id) {
         0 => String::new(),
         other => format!("nsenter --target {} --mount ", machine.owner(other).pid),
@@ -75,6 +80,12 @@ fn judge(machine: &Machine, id: Id, answer: Option<i32>) -> Option<Check> {
     let fix = format!("run `{enter}umount --lazy {point}`, mount it again, and restart its users");
     let message = format!("{} is dead: {cause}", name());
     Some(Check::new("dead-mounts", Status::Problem, message).with_fix(fix))
+}
+
+/// Tells whether a path is `volumes/ID/mounts/N`, by which mountlet knows a volume's dead mounts.
+fn is_anchor(point: &Path) -> bool {
+    let names = Vec::from_iter(point.iter().rev().take(5).filter_map(|name| name.to_str()));
+    matches!(names[..], [number, "mounts", _, "volumes", _] if number.parse::<u32>().is_ok())
 }
 
 struct Stack {
@@ -116,6 +127,21 @@ pub fn stacks(machine: &Machine) -> Vec<Check> {
 
 fn stacked(machine: &Machine, copies: &[&Stack]) -> Check {
     let (model, first) = (&machine.model, copies[0]);
+    let (top, below) = (&model[first.top], model.parent(first.top).map(|it| &model[it]));
+    // A copy that a Bidirectional mount has sent is of the same file system as the one below.
+    if top.fs.fs_type.starts_with("fuse")
+        && below.is_some_and(|it| it.fs.fs_type == top.fs.fs_type && it.fs.device != top.fs.device)
+    {
+        let message = format!(
+            "{} mounts are stacked at {}; each remount of its FUSE file system has added one",
+            first.depth,
+            machine.name(first.top)
+        );
+        return Check::new("stacks", Status::Problem, message).with_fix(
+            "restart the container, or unmount them all; mountlet's healing: Transparent needs no \
+             remount",
+        );
+    }
     let group_below = |stack: &Stack| model[model.parent(stack.bottom)?].sharing.shared;
     let senders = copies.iter().filter(|stack| {
         let is_elsewhere = model.namespace(stack.top) != model.namespace(first.top);
@@ -127,7 +153,6 @@ fn stacked(machine: &Machine, copies: &[&Stack]) -> Check {
     let (suspects, verb) =
         if makers.is_empty() { (others, "they may come from") } else { (makers, "they come from") };
     let suspects: BTreeSet<_> = suspects.iter().map(|stack| machine.name(stack.top)).collect();
-    let top = &model[first.top];
     let origin = if !suspects.is_empty() {
         format!("{verb} {}", Vec::from_iter(suspects).join(", or "))
     } else if let Some(uid) = pod_uid(&top.root).or_else(|| pod_uid(&top.point)) {

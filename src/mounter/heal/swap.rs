@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 
-use super::table::{Table, sub_path};
+use super::table::Table;
 use crate::linux::DeviceId;
 use crate::linux::detached::Detached;
 use crate::linux::mount;
@@ -19,13 +19,11 @@ pub enum Method<'a> {
     Uncover,
     /// The new mount goes beneath the old one, which is then detached. Needs Linux 6.5.
     Beneath,
-    /// A mount that arrives by propagation goes beneath one that is there, on any kernel. So where
-    /// the parent is shared, as the kubelet's folder is, the new one is mounted on a peer of it.
-    ///
-    /// A subPath's parent is made shared for the moment. The kernel would drop a mount on top of
-    /// a subPath as soon as a lookup of that name failed in the dead file system.
+    /// A mount that arrives by propagation goes beneath one that is there, on any kernel. So the new
+    /// one is mounted on a peer of the parent, which is made shared for the moment if it is not.
     ByPeerOf(&'a Mount),
-    /// The new mount covers the old one, which stays until its container ends.
+    /// The new mount covers the old one, which stays until its container ends. This is for a mount
+    /// that lies on another, as nothing can make a peer of that one.
     OnTop,
 }
 
@@ -37,17 +35,16 @@ impl<'a> Method<'a> {
         can_attach_beneath: bool,
     ) -> Result<Self> {
         let under: Vec<&Mount> = table.under(old).collect();
-        let parent = table.get(old.parent);
-        let parent = parent.filter(|it| it.shared.is_some() || sub_path(old) != Path::new("/"));
-        Ok(match (under.first(), parent) {
+        Ok(match (under.first(), table.get(old.parent)) {
             (Some(next), _) if next.device == live_device => Self::Uncover,
             _ if can_attach_beneath => Self::Beneath,
             (None, Some(parent)) => Self::ByPeerOf(parent),
             _ => {
                 ensure!(
                     under.len() < MOST_STACKED,
-                    "it has been healed {MOST_STACKED} times, which is the limit before Linux 6.5; \
-                     restart the container"
+                    "it lies on {MOST_STACKED} other mounts, as before Linux 6.5 each remount at \
+                     this place adds one; restart the container, and use healing: Transparent, \
+                     which needs no remount"
                 );
                 Self::OnTop
             }
