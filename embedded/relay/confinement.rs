@@ -17,6 +17,9 @@ pub fn enter(leaves_cgroup: bool) -> io::Result<()> {
     if leaves_cgroup && let Err(error) = leave_cgroup() {
         eprintln!("it will end with the driver, as it cannot leave that cgroup: {error}");
     }
+    if !leaves_cgroup {
+        outlast_session()?;
+    }
     // In a container, even root may not be allowed to lower it.
     let _ = fs::write("/proc/self/oom_score_adj", OOM_SCORE);
     let explain =
@@ -27,8 +30,15 @@ pub fn enter(leaves_cgroup: bool) -> io::Result<()> {
 
 /// Does what a user other than root can of that. The relay finds the processes in its working folder.
 pub fn enter_as_user() -> io::Result<()> {
+    outlast_session()?;
     std::env::set_current_dir("/proc")?;
     crate::sys::renounce_privileges()
+}
+
+/// Blocks signals. When systemd ends a session or a unit, it signals all processes at once, and the
+/// relay is needed for the last writes.
+fn outlast_session() -> io::Result<()> {
+    crate::sys::signals_as_file().map(drop)
 }
 
 /// Leaves the driver's container, all of whose processes are killed when the driver is restarted.

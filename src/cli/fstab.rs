@@ -11,12 +11,15 @@ use rustix::mount::UnmountFlags;
 
 use super::{Daemon, run_daemon};
 use crate::linux::account::Account;
+use crate::linux::mountinfo;
 use crate::log::OrLog;
 use crate::standalone::{self, Outcome};
 use crate::{linux, report};
 
 /// The exit code by which `mount` and `umount` know a failure.
 const FAILURE: u8 = 32;
+/// With these, `mount` and `umount` change nothing but their own table.
+const ONLY_UTAB: [&str; 3] = ["--fake", "--internal-only", "--no-canonicalize"];
 /// Options that are for `mount` or systemd, or that say what holds anyway. The kernel sets no
 /// access times on FUSE.
 const NOT_FOR_MOUNTLET: [&str; 16] = [
@@ -131,19 +134,33 @@ fn mount(MountArgs { source, folder, options, fake, .. }: MountArgs) -> Result<(
         child.wait()?;
         bail!("{source:?} has not been mounted");
     }
-    add_to_utab(&source, &folder, &options).or_warn("have umount wait for the flush");
+    add_to_utab(&folder, &options).or_warn("have umount wait for the flush");
     Ok(())
 }
 
 /// Enters a mount into libmount's own table. Of a folder that is not in there, `umount` learns only
 /// the type `fuse`, and so runs no helper.
-fn add_to_utab(source: &str, folder: &Path, options: &str) -> Result<()> {
-    let needs_network = options.split(',').any(|option| option == "_netdev");
+fn add_to_utab(folder: &Path, options: &str) -> Result<()> {
+    let folder = standalone::resolve(folder)?;
+    let mount = mountinfo::own()?.into_iter().rfind(|it| it.point == folder);
+    let mount = mount.context("it is not mounted")?;
+    let mut noted = vec!["x-mountlet"];
+    noted.extend(options.split(',').find(|&option| option == "_netdev"));
+    // A mount that a utility has made has a type of its own, such as nfs4.
+    noted.extend((mount.fs_type != "fuse.mountlet").then_some("helper=fuse.mountlet"));
     let mut command = Command::new("mount");
-    command.args(["--fake", "--internal-only", "--no-canonicalize", "--types=fuse.mountlet"]);
-    command.args(["--options", if needs_network { "x-mountlet,_netdev" } else { "x-mountlet" }]);
-    let output = command.args(["--source", source, "--target"]).arg(folder).output()?;
+    command.args(ONLY_UTAB).args(["--types=fuse.mountlet", "--options", &noted.join(",")]);
+    let output = command.arg("--source").arg(mount.source).arg("--target").arg(folder).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+/// `umount` leaves that to a helper that an option has named.
+fn remove_from_utab(folder: &Path) -> Result<()> {
+    let folder = standalone::resolve(folder)?;
+    if !mountinfo::own()?.iter().any(|it| it.point == folder && it.fs_type != "autofs") {
+        Command::new("umount").args(ONLY_UTAB).arg(folder).output()?;
+    }
     Ok(())
 }
 
@@ -183,7 +200,9 @@ fn unmount(UnmountArgs { folder, lazy, force, .. }: UnmountArgs) -> Result<()> {
     let mut flags = UnmountFlags::empty();
     flags.set(UnmountFlags::DETACH, lazy);
     flags.set(UnmountFlags::FORCE, force);
-    match run_daemon(Daemon::Mount, standalone::unmount(&folder, flags))? {
+    let outcome = run_daemon(Daemon::Mount, standalone::unmount(&folder, flags))?;
+    remove_from_utab(&folder).or_debug("remove the mount from utab");
+    match outcome {
         Outcome::Stored => Ok(()),
         Outcome::WritesMayBeLost(what) => bail!("{} is unmounted, but {what}", folder.display()),
     }

@@ -54,6 +54,8 @@ enum Command {
     Run(run::RunArgs),
     /// Keep a node running, for apply, get and the like
     Serve(run::ServeArgs),
+    /// Stop the pods of a stopped serve in order, and keep them for its next start
+    Halt(run::HaltArgs),
     #[command(flatten)]
     Objects(objects::Command),
     /// Remove what a killed run left, or what a name keeps
@@ -128,6 +130,7 @@ fn dispatch(Cli { root, command }: Cli) -> Result<ExitCode> {
         Command::Mount(args) => mount::run(&root, args),
         Command::Run(args) => Ok(run::run(&root, args)),
         Command::Serve(args) => run::serve(&root, args),
+        Command::Halt(args) => run::halt(&root, args),
         Command::Objects(command) => objects::run(&root, command),
         Command::Prune(args) => run::prune(&root, args),
         Command::Check(args) => check::run(args),

@@ -1,4 +1,4 @@
-//! `mountlet run`, `serve` and `prune`: the commands that are a node.
+//! `mountlet run`, `serve`, `halt` and `prune`: the commands that are a node.
 
 use std::io::Write;
 use std::path::Path;
@@ -85,6 +85,27 @@ pub fn serve(root: &Path, args: ServeArgs) -> Result<ExitCode> {
     let options = args.node.options()?;
     run_daemon(Daemon::Serve, node::serve::serve(&become_node(root)?, &options))
         .map(|()| ExitCode::SUCCESS)
+}
+
+const HALT_HELP: &str = "\
+For a shutdown. Under systemd, that happens by itself.
+
+Example:
+  mountlet halt";
+
+#[derive(clap::Args)]
+#[command(after_help = HALT_HELP)]
+pub struct HaltArgs {
+    /// Do nothing unless systemd is shutting the machine down, and then stop serve too
+    #[arg(long, hide = true)]
+    at_shutdown: bool,
+}
+
+pub fn halt(root: &Path, HaltArgs { at_shutdown }: HaltArgs) -> Result<ExitCode> {
+    if !at_shutdown || linux::systemd::is_stopping() {
+        run_daemon(Daemon::Serve, node::halt::halt(&become_node(root)?, at_shutdown))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 const PRUNE_HELP: &str = "\

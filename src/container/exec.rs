@@ -86,7 +86,8 @@ struct KillOnDrop<'a> {
 impl Drop for KillOnDrop<'_> {
     fn drop(&mut self) {
         let pid = fs::read_to_string(&self.pid_file).ok().and_then(|pid| pid.trim().parse().ok());
-        let inside = |&pid: &i32| cgroup::of_process(pid).iter().any(|name| name == self.cgroup);
+        let is_own = |path: &String| path.split('/').any(|name| name == self.cgroup);
+        let inside = |&pid: &i32| cgroup::of_process(pid).iter().any(is_own);
         if let Some(pid) = pid.filter(inside).and_then(Pid::from_raw) {
             // The runtime gives the command a session, and so a process group, of its own.
             rustix::process::kill_process_group(pid, Signal::KILL).or_debug("kill a command");

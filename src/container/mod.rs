@@ -8,6 +8,7 @@ mod device;
 mod exec;
 pub mod log;
 mod overlay;
+mod parent_cgroup;
 mod runtime;
 mod seccomp;
 mod spec;
@@ -27,6 +28,7 @@ use tokio::io::AsyncReadExt;
 pub use capability::is_capability;
 pub use exec::Executed;
 pub use overlay::mount_image;
+pub use parent_cgroup::ParentCgroup;
 pub use runtime::Runtime;
 pub use spec::{Bind, Device, Isolation, Namespaces, ReadOnly, Spec};
 pub use status::{End, Ending, Status};
@@ -48,6 +50,7 @@ pub struct Container {
     /// environment may hold secrets.
     pub bundle: PathBuf,
     pub runtime: Arc<Runtime>,
+    pub parent_cgroup: Arc<ParentCgroup>,
 }
 
 impl Container {
@@ -88,7 +91,8 @@ impl Container {
 
     /// Starts the monitor, which starts the container. `shim` is the embedded program.
     pub fn launch(&self, spec: &Spec<'_>, shim: &Path, retention: log::Retention) -> Result<()> {
-        let config = serde_json::to_vec(&spec.to_oci(&self.id, &self.root(), &self.runtime)?)?;
+        let cgroup = format!("/{}/{}", self.parent_cgroup.prepare()?, self.id);
+        let config = serde_json::to_vec(&spec.to_oci(&cgroup, &self.root(), &self.runtime)?)?;
         fs::write(self.bundle.join("config.json"), config)
             .context("cannot write the OCI bundle")?;
         // The socket exists before the monitor does, so a refused connection means that it is gone.
@@ -205,6 +209,11 @@ impl Container {
         }
     }
 
+    /// Records that the machine's shutdown is about to stop the container, whose work is then not done.
+    pub fn note_halt(&self) -> Result<()> {
+        self.record("halted", "0")
+    }
+
     /// Takes the root and the staged mounts out of the host's mount table, which every later
     /// container start has to copy. The running container has copies of its own.
     pub fn drop_host_mounts(&self) -> Result<()> {
@@ -215,14 +224,15 @@ impl Container {
     /// Removes all but the status and the logs. Call it once the monitor is gone.
     pub fn clean_up(&self) -> Result<()> {
         let failed = self.status().end.is_some_and(|end| end.code != 0);
-        if failed && cgroup::saw_out_of_memory(&self.id) {
+        let cgroups = || self.parent_cgroup.places_of(&self.id);
+        if failed && cgroups().any(|it| cgroup::saw_out_of_memory(&it)) {
             self.record("out-of-memory", "0").or_warn("record an OOM kill");
         }
         if let Some(complaint) = runtime::last_error(&self.runtime_log()).filter(|_| failed) {
             fs::write(self.dir.join(status::COMPLAINT), complaint)
                 .or_warn("keep the runtime's complaint");
         }
-        cgroup::remove(&self.id)?;
+        cgroups().try_for_each(|it| cgroup::remove(&it))?;
         remove::tree(&self.bundle)?;
         overlay::remove_scratch(&self.dir)
     }

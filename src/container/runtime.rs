@@ -92,6 +92,7 @@ impl Runtime {
                 "resources": {"devices": [{"allow": false, "access": "rwm"}]},
             },
         });
+        cgroup::vacate_top()?;
         state::create_private_dir(&bundle.join("rootfs"))?;
         fs::write(bundle.join("config.json"), config.to_string())?;
         let mut command = self.command(bundle);

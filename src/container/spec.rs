@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Runtime, User, capability, device, seccomp};
-use crate::linux::{cgroup, mount, restriction};
+use crate::linux::{apparmor, cgroup, mount, restriction};
 use crate::manifest::{Propagation, Quantity};
 
 const MASKED_PATHS: [&str; 12] = [
@@ -47,6 +47,8 @@ pub struct Spec<'a> {
     pub seccomp_profile: &'a dyn Fn(&str) -> PathBuf,
     pub resources: &'a ResourceRequirements,
     pub oom_score_adjustment: Option<i64>,
+    /// Whether a kill for memory takes all its processes, where the kernel can do that.
+    pub is_oom_group: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -114,7 +116,7 @@ pub struct Device {
 }
 
 impl Spec<'_> {
-    pub(super) fn to_oci(&self, id: &str, root: &Path, runtime: &Runtime) -> Result<Value> {
+    pub(super) fn to_oci(&self, cgroup: &str, root: &Path, runtime: &Runtime) -> Result<Value> {
         let capabilities = if self.is_privileged() {
             capability::all()
         } else {
@@ -140,7 +142,7 @@ impl Spec<'_> {
             },
             "mounts": self.mounts(runtime)?,
             "linux": {
-                "cgroupsPath": format!("/{id}"),
+                "cgroupsPath": cgroup,
                 "namespaces": self.namespace_list(),
                 "devices": devices,
                 "resources": resources,
@@ -179,6 +181,11 @@ impl Spec<'_> {
         }
         let app_armor = own.app_armor_profile.as_ref().or(pod.app_armor_profile.as_ref());
         if let Some(name) = app_armor.and_then(|profile| profile.localhost_profile.as_deref()) {
+            ensure!(
+                apparmor::may_have_profile(name),
+                "the AppArmor profile {name} is not loaded; load it with apparmor_parser, or \
+                 correct appArmorProfile"
+            );
             spec["process"]["apparmorProfile"] = name.into();
         }
         Ok(())
@@ -212,7 +219,13 @@ impl Spec<'_> {
         let shm = (self.namespaces.ipc == Isolation::Own).then_some(shm);
         let defaults = defaults.into_iter().chain(shm).filter(|(path, ..)| !covers(*path));
         let defaults = defaults.map(|(path, kind, options)| {
-            let options: Vec<_> = options.split(',').collect();
+            let mut options: Vec<_> = options.split(',').collect();
+            // A new mount in the host's cgroup namespace would clear options such as `nsdelegate`,
+            // for the whole machine.
+            if kind == "cgroup" && cgroup::is_unified() && self.is_privileged() {
+                options.extend(["rbind", "rprivate"]);
+                return json!({"destination": path, "type": "bind", "source": path, "options": options});
+            }
             json!({"destination": path, "type": kind, "source": kind, "options": options})
         });
         let flags = mount::flags_of(self.binds.iter().map(|bind| bind.source.as_path()))?;
@@ -289,10 +302,14 @@ impl Spec<'_> {
                  controller; enable it, or remove the limit"
             );
         }
-        let requested = self.resources.requests.as_ref().and_then(|requests| requests.get("cpu"));
-        if let Some(cpu) = requested.filter(|_| cgroup::has_controller("cpu")) {
-            let shares = Quantity::of(cpu).milli_value().saturating_mul(1024) / 1000;
+        if cgroup::has_controller("cpu") {
+            let requested = self.resources.requests.as_ref().and_then(|it| it.get("cpu"));
+            let thousandths = requested.map_or(0, |cpu| Quantity::of(cpu).milli_value());
+            let shares = thousandths.saturating_mul(1024) / 1000;
             resources["cpu"]["shares"] = shares.clamp(2, 262_144).into();
+        }
+        if self.is_oom_group && cgroup::is_unified() && cgroup::has_controller("memory") {
+            resources["unified"] = json!({"memory.oom.group": "1"});
         }
         Ok(resources)
     }

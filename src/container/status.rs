@@ -36,6 +36,8 @@ pub enum Ending {
     StartError(String),
     /// The monitor was killed, or the machine went down.
     Lost,
+    /// It was stopped for the machine's shutdown.
+    Halted,
 }
 
 impl Status {
@@ -48,12 +50,18 @@ impl Status {
     }
 
     fn parse(text: &str, complaint: impl Fn() -> String) -> Self {
-        let mut status = Self::default();
+        let (mut status, mut is_halted) = (Self::default(), false);
         for line in text.split_inclusive('\n') {
             let Some((event, at, detail)) = parse_line(line) else { continue };
             // The codes of a failed start and of a lost container are Kubernetes's.
             let mut end = |code, how| status.end = Some(End { code, at, how });
             match event {
+                "halted" => is_halted = true,
+                // A program that ends well when it is told to has still not finished its work.
+                "exited" if is_halted => {
+                    let code = detail.parse().ok().filter(|&code| code != 0);
+                    end(code.unwrap_or(128 + libc::SIGTERM), Ending::Halted)
+                }
                 "exited" => end(detail.parse().unwrap_or(255), Ending::Exited),
                 "failed" => end(128, Ending::StartError(complaint())),
                 "lost" => end(137, Ending::Lost),
@@ -93,6 +101,18 @@ mod tests {
         let status = Status::parse(&format!("{WHOLE}out-of-memory 5 0\n"), String::new);
         assert_eq!((status.sandbox.as_str(), status.launched, status.pid), ("box", true, Some(77)));
         assert_eq!(status.end.map(|end| (end.code, end.how)), Some((137, Ending::OutOfMemory)));
+    }
+
+    #[test]
+    fn a_halt_is_no_success_unless_it_came_too_late() {
+        for (lines, expected) in [
+            ("halted 4 0\nexited 5 0\n", (143, Ending::Halted)),
+            ("halted 4 0\nexited 5 3\n", (3, Ending::Halted)),
+            ("exited 4 0\nhalted 5 0\n", (0, Ending::Exited)),
+        ] {
+            let end = Status::parse(lines, String::new).end.unwrap();
+            assert_eq!((end.code, end.how), expected);
+        }
     }
 
     #[test]

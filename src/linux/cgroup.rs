@@ -1,4 +1,4 @@
-//! A container's control group, which lies at the top of each hierarchy. The runtime makes it.
+//! Control groups. Each is named by its path, which is the same in every hierarchy.
 
 use std::fs;
 use std::io;
@@ -16,6 +16,13 @@ use crate::protocol::NODE_CGROUP;
 pub(super) const TOP: &str = "/sys/fs/cgroup";
 /// How long killed processes get to go. One that waits on a dead disk never does.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// The child that has the processes of a group for other groups. Docker and kind name it so too.
+const LEAF: &str = "init";
+const VACATING_PASSES: usize = 20;
+/// What a process counts for, in the units of cgroup v2 and v1.
+const DEFAULT_WEIGHT: usize = 100;
+const DEFAULT_SHARES: usize = 1024;
+const MOST_WEIGHT: usize = 10_000;
 
 /// Whether the machine has cgroup v2 alone.
 pub fn is_unified() -> bool {
@@ -49,13 +56,21 @@ pub fn has_controller(controller: &str) -> bool {
     }
     let available = fs::read_to_string(Path::new(TOP).join("cgroup.controllers"));
     available.is_ok_and(|names| names.split_whitespace().any(|name| name == controller))
+        && !is_top_occupied()
+}
+
+/// Tells whether [`vacate_top`] has to leave a process, as that is in another PID namespace.
+fn is_top_occupied() -> bool {
+    let members = || fs::read_to_string(Path::new(TOP).join("cgroup.procs")).unwrap_or_default();
+    Path::new(TOP).join("cgroup.type").exists() && members().lines().any(|pid| pid == "0")
 }
 
 /// Whether a memory limit can also cover swap.
 pub fn can_limit_swap() -> bool {
     if is_unified() {
-        // The top group has no such file of its own.
-        children(Path::new(TOP)).iter().any(|group| group.join("memory.swap.max").exists())
+        // The machine's top group has no such file, and that of a container may have no children.
+        let mut groups = children(Path::new(TOP)).into_iter().chain([TOP.into()]);
+        groups.any(|group| group.join("memory.swap.max").exists())
     } else {
         Path::new(TOP).join("memory/memory.memsw.limit_in_bytes").exists()
     }
@@ -70,6 +85,98 @@ pub fn saw_out_of_memory(name: &str) -> bool {
     };
     let counters = fs::read_to_string(file).unwrap_or_default();
     counters.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+}
+
+pub fn exists(name: &str) -> bool {
+    HIERARCHIES.iter().any(|hierarchy| hierarchy.join(name).exists())
+}
+
+/// Returns the weight that the kubelet gives all pods together: that of a busy process for each core.
+pub fn weight_of_all_cores() -> usize {
+    (DEFAULT_WEIGHT * std::thread::available_parallelism().map_or(1, usize::from)).min(MOST_WEIGHT)
+}
+
+/// Makes a group for other groups, at the top, with [`weight_of_all_cores`].
+pub fn create_parent(name: &str) -> Result<()> {
+    vacate_top()?;
+    for group in HIERARCHIES.iter().map(|hierarchy| hierarchy.join(name)) {
+        // The runtime tries again, and says what it lacks.
+        fs::create_dir(group).or_debug("create a cgroup");
+    }
+    if !has_controller("cpu") {
+        return Ok(());
+    }
+    let (top, weight) = (Path::new(TOP), weight_of_all_cores());
+    let weighed = if is_unified() {
+        fs::write(top.join("cgroup.subtree_control"), "+cpu")
+            .and_then(|()| fs::write(top.join(name).join("cpu.weight"), weight.to_string()))
+    } else {
+        let shares = weight * DEFAULT_SHARES / DEFAULT_WEIGHT;
+        fs::write(top.join("cpu").join(name).join("cpu.shares"), shares.to_string())
+    };
+    weighed.or_debug("set the CPU weight of the pods");
+    Ok(())
+}
+
+/// Moves a process into a group for other groups. Under cgroup v2, it needs a child of its own.
+pub fn join_parent(name: &str, pid: u32) -> Result<()> {
+    let parents = HIERARCHIES.iter().map(|hierarchy| hierarchy.join(name));
+    // systemd uses only some hierarchies, and a runtime has the others for its containers.
+    for parent in parents.filter(|it| is_unified() || is_systemds(it) && it.exists()) {
+        let group = parent.join(LEAF);
+        fs::create_dir(&group).or_debug("create a cgroup");
+        fs::write(group.join("cgroup.procs"), pid.to_string())
+            .with_context(|| format!("cannot join {}", group.display()))?;
+    }
+    Ok(())
+}
+
+/// Tells whether a path of cgroup v1 lies in a hierarchy by which systemd tracks processes.
+fn is_systemds(path: &Path) -> bool {
+    ["systemd", "unified"].iter().any(|name| path.starts_with(Path::new(TOP).join(name)))
+}
+
+/// Moves all processes out of the top group, if that is a container's, as it is inside Docker.
+/// Under cgroup v2, only the machine's own top can both have processes and limit its children.
+pub fn vacate_top() -> Result<()> {
+    let top = Path::new(TOP);
+    let kind = fs::read_to_string(top.join("cgroup.type")).ok();
+    let Some(kind) = kind.filter(|_| !is_top_occupied()) else { return Ok(()) };
+    if kind.contains("threaded") {
+        // A runtime has enabled the controllers that it could, and now no child takes a process.
+        for controller in ["-cpu", "-cpuset", "-pids"] {
+            fs::write(top.join("cgroup.subtree_control"), controller)
+                .or_debug("disable a controller");
+        }
+    }
+    let mut failure = None;
+    // Processes may fork meanwhile.
+    for _ in 0..VACATING_PASSES {
+        let members = fs::read_to_string(top.join("cgroup.procs"))?;
+        if members.is_empty() {
+            return Ok(());
+        }
+        let join = |pid| {
+            fs::create_dir_all(top.join(LEAF))?;
+            fs::write(top.join(LEAF).join("cgroup.procs"), pid)
+        };
+        for pid in members.lines() {
+            failure = join(pid).err().or(failure);
+        }
+    }
+    Err(failure.unwrap_or(io::ErrorKind::ResourceBusy.into())).with_context(|| {
+        format!(
+            "cannot move the processes of {TOP} to {LEAF} below it; inside a container, mountlet \
+             needs --privileged"
+        )
+    })
+}
+
+/// Removes a unit's group from the hierarchies of cgroup v1 where systemd may not do so.
+pub fn remove_beside_systemd(name: &str) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    let mut others = HIERARCHIES.iter().filter(|it| !is_unified() && !is_systemds(it));
+    others.try_for_each(|hierarchy| remove_group(&hierarchy.join(name), deadline))
 }
 
 /// Kills what is left in the group, and removes it. It need not exist.
@@ -117,7 +224,7 @@ fn kill_members(group: &Path) {
     rustix::event::poll(&mut ends, Some(&timeout)).or_debug("wait for the processes of a cgroup");
 }
 
-/// The names of the groups that a process is in, without their leading `/`.
+/// The paths of the groups that a process is in, without their leading `/`.
 pub fn of_process(pid: i32) -> Vec<String> {
     let table = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
     table.lines().filter_map(|line| Some(line.split_once(":/")?.1.to_owned())).collect()

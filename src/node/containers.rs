@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::folder::Folder;
-use crate::container::{Container, Runtime};
+use crate::container::{Container, ParentCgroup, Runtime};
 use crate::state;
 use crate::volume::escape::Ledger;
 
@@ -17,6 +17,7 @@ const UID_LENGTH: usize = uuid::fmt::Hyphenated::LENGTH;
 pub struct Containers {
     pub folder: Folder,
     pub runtime: Arc<Runtime>,
+    pub parent_cgroup: Arc<ParentCgroup>,
     /// The embedded program.
     pub shim: PathBuf,
     pub ledger: Ledger,
@@ -41,6 +42,7 @@ impl Containers {
             dir: self.pod_dir(uid).join(&start),
             bundle: self.pod_memory(uid).join(&start),
             runtime: self.runtime.clone(),
+            parent_cgroup: self.parent_cgroup.clone(),
         }
     }
 
@@ -61,6 +63,6 @@ impl Containers {
 }
 
 /// Returns the pod whose container has this cgroup.
-pub fn uid_of_cgroup(name: &str) -> Option<&str> {
-    name.strip_prefix(ID_PREFIX)?.get(..UID_LENGTH)
+pub fn uid_of_cgroup(path: &str) -> Option<&str> {
+    path.rsplit('/').find_map(|name| name.strip_prefix(ID_PREFIX)?.get(..UID_LENGTH))
 }

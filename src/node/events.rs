@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 
+use anyhow::{Result, bail};
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,13 @@ impl Events {
         let all = self.by_object.lock();
         let all = all.iter().flat_map(|(key, its)| its.iter().map(|it| (key.clone(), it.clone())));
         all.chain(self.of_deleted.lock().iter().cloned()).collect()
+    }
+
+    pub fn ensure_no_lost_writes(&self) -> Result<()> {
+        match self.all().into_iter().find(|(_, event)| event.tells_of_lost_writes()) {
+            Some((key, _)) => bail!("{key} may have lost writes, as a volume could not be flushed"),
+            None => Ok(()),
+        }
     }
 
     pub fn forget(&self, key: &Key) {

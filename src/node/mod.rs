@@ -37,6 +37,7 @@ mod events;
 mod extra_mounts;
 mod folder;
 mod forecast;
+pub mod halt;
 mod local_node;
 mod mount_node;
 mod mount_pods;

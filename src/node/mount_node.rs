@@ -1,6 +1,7 @@
 //! The node of one `mountlet mount --mounter`. It has no pods but that Mounter's.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::Terms;
+use super::shutdown::{Fate, Terms};
 use crate::container::log::Log;
 use crate::driver::Backend;
 use crate::log::OrLog;
@@ -21,11 +22,15 @@ use crate::state::Root;
 use crate::volume::spec_of;
 
 const TERMS: Terms =
-    Terms { keep_claims: false, grace: Some(2), patience: Duration::from_secs(20) };
+    Terms { fate: Fate::Deleted, grace: Some(2), patience: Duration::from_secs(20) };
 
 pub struct MountNode(Arc<Engine>);
 
 impl MountNode {
+    pub fn dir(root: &Root, id: &str) -> PathBuf {
+        NodeLifetime::Mount(id.to_owned()).dir(root)
+    }
+
     /// Makes the node, or takes over what an earlier process has left of it.
     pub async fn open(root: &Root, id: &str) -> Result<Self> {
         let lifetime = NodeLifetime::Mount(id.to_owned());

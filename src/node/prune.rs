@@ -12,11 +12,12 @@ use super::abilities::is_driver_pod;
 use super::claims;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
+use super::halt;
 use super::object::has_driver;
 use super::orphans;
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::Terms;
+use super::shutdown::{Fate, Terms};
 use crate::manifest::mounter::volumes::goes_with_its_claim;
 use crate::manifest::{Kind, Object, Resource};
 use crate::state::{self, Keep, Root, record};
@@ -103,7 +104,9 @@ async fn remove(root: &Root, lifetime: NodeLifetime, what: &str) -> Result<Vec<S
     let Some(folder) = Folder::lock(root, &lifetime)? else {
         bail!("{what} is running; stop it first")
     };
+    let halt = if lifetime == NodeLifetime::Lasting { halt::Unit::of(&folder)? } else { None };
     finish(root, folder, false).await?;
+    halt.inspect(halt::Unit::stop);
     Ok(vec![format!("removed {what}")])
 }
 
@@ -138,7 +141,8 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
 /// Deletes the pods, and only then the orphans in `last`, which may serve their volumes. The outer
 /// error is for a node that is still in use.
 async fn wind_up(engine: &Engine, keep_claims: bool, last: Vec<Pod>) -> Result<Result<()>> {
-    let terms = Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE };
+    let terms =
+        Terms { fate: Fate::deleted(keep_claims), grace: Some(GRACE_SECONDS), patience: PATIENCE };
     let first = engine.ensure_empty(engine.shutdown().wind_up(terms).await)?;
     last.into_iter().try_for_each(|pod| engine.api().store.create(pod))?;
     Ok(first.and(engine.ensure_empty(engine.shutdown().wind_up(terms).await)?))

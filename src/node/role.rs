@@ -16,6 +16,8 @@ pub enum Role {
     },
     Serve,
     Prune,
+    /// The machine is shutting down.
+    Halt,
     /// `mount`: the command is the host of a volume, and the node runs its mounter pods.
     Mount,
 }

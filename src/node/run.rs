@@ -20,11 +20,12 @@ use super::output::Output;
 use super::pod::Workers;
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::Terms;
+use super::shutdown::{Fate, Terms};
 use super::stalls::{Stall, StallDetector};
 use super::waits::Step;
 use super::{prune, sidecar, workloads};
 use crate::linux::signal::Interrupts;
+use crate::linux::systemd;
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::pending::Awaited;
 use crate::report;
@@ -95,11 +96,12 @@ async fn run_node(root: &Root, run: Run) -> Result<u8> {
         failed.cancel();
     }
 
-    let terms = Terms { keep_claims: run.name.is_some(), grace: None, patience: run.start_timeout };
+    let fate = Fate::deleted(run.name.is_some());
+    let terms = Terms { fate, grace: None, patience: run.start_timeout };
     let shutdown = engine.shutdown();
     let wound_up = tokio::select! {
         result = shutdown.wind_up(terms) => result,
-        _ = interrupts.next() => {
+        () = impatience(&mut interrupts) => {
             report::notice("interrupted again: killing the pods");
             hurry(&engine, terms, &mut interrupts).await?
         }
@@ -109,11 +111,16 @@ async fn run_node(root: &Root, run: Run) -> Result<u8> {
     }
     let wound_up = engine.ensure_empty(wound_up)?;
     engine.dismantle().and(wound_up)?;
-    let mut events = engine.api().events.all().into_iter();
-    if let Some((key, _)) = events.find(|(_, event)| event.tells_of_lost_writes()) {
-        bail!("{key} may have lost writes, as a volume could not be flushed");
-    }
+    engine.api().events.ensure_no_lost_writes()?;
     Ok(outcome.unwrap_or(OWN_FAILURE))
+}
+
+/// Waits for another signal. At a shutdown, systemd sends several without meaning that.
+async fn impatience(interrupts: &mut Interrupts) {
+    interrupts.next().await;
+    if tokio::task::spawn_blocking(systemd::is_stopping).await.unwrap_or(false) {
+        std::future::pending().await
+    }
 }
 
 /// Winds up with no grace period. The outer error leaves the node for `prune`.

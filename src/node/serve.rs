@@ -11,6 +11,7 @@ use tokio::net::UnixListener;
 use super::api::SOCKET;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
+use super::halt;
 use super::role::Role;
 use super::settings::Options;
 use crate::linux::signal::Interrupts;
@@ -35,6 +36,9 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     drop(workers);
     let path = root.path().join(SOCKET);
     let listener = listen(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
+    if let Some(unit) = halt::Unit::of(engine.folder())? {
+        unit.start(root).or_warn("have systemd stop the pods at a shutdown");
+    }
     let handler = Arc::new(engine.request_handler());
     systemd::announce_ready();
     loop {
@@ -52,7 +56,10 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     std::fs::remove_file(path).or_warn("remove the socket");
     let active = engine.forecast().workers.all().iter().filter(|it| !it.is_at_rest()).count();
     match active + usize::from(engine.api().store.has_set_aside(Kind::Pod)) {
-        0 => engine.dismantle(),
+        0 => {
+            halt::Unit::of(engine.folder())?.inspect(halt::Unit::stop);
+            engine.dismantle()
+        }
         count => {
             report::notice(format_args!(
                 "pods stay as they are ({count} of them); `mountlet prune --serve` removes them"

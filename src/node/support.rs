@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::{local_node, sidecar};
 use crate::container::is_capability;
+use crate::linux::apparmor;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
 use crate::manifest::{Kind, Manifests, Object, Resource};
@@ -273,10 +274,6 @@ impl Review {
     /// Reviews AppArmor and SELinux settings. Where the kernel has neither module, containerd has
     /// nothing to enforce either.
     fn labels(&mut self, app_armor: Option<&AppArmorProfile>, has_se_linux: bool, path: &str) {
-        let is_on = || {
-            std::fs::read("/sys/module/apparmor/parameters/enabled")
-                .is_ok_and(|state| state.starts_with(b"Y"))
-        };
         let field = format!("{path}.appArmorProfile");
         match app_armor.map(|profile| profile.type_.as_str()) {
             Some("RuntimeDefault") => self.refuse_if(
@@ -286,7 +283,7 @@ impl Review {
                 "remove it, or name a Localhost profile",
             ),
             Some("Localhost") => self.refuse_if(
-                !is_on(),
+                !apparmor::is_enabled(),
                 field,
                 "AppArmor is not enabled on this machine",
                 "enable it, or remove the profile",

@@ -38,6 +38,7 @@ const LAST_OUTPUT: Duration = Duration::from_millis(1);
 
 /// Mounts, calls `on_ready`, and attends to the mount until it is told to end.
 pub async fn mount(request: Request, on_ready: impl FnOnce()) -> Result<Outcome> {
+    let is_from_fstab = request.source.is_some();
     let Plan { record, server, start_timeout } = Plan::of(request)?;
     let path = record.mount_point.path.clone();
     let place = Place::of(&path)?;
@@ -53,7 +54,7 @@ pub async fn mount(request: Request, on_ready: impl FnOnce()) -> Result<Outcome>
     let is_takeover = earlier.is_some();
     let (mut signals, opened) = match earlier {
         Some(earlier) => (Interrupts::new()?, take_over(&place, earlier, &record, server).await?),
-        None => match begin(&place, &lock, record, server).await {
+        None => match begin(&place, &lock, record, server, is_from_fstab).await {
             Ok(begun) => begun,
             Err(error) => return place.remove(lock, "").and(Err(error)),
         },
@@ -147,6 +148,7 @@ async fn begin(
     lock: &Lock,
     record: Record,
     server: Server,
+    is_from_fstab: bool,
 ) -> Result<(Interrupts, OpenVolume)> {
     let mut signals = Interrupts::new()?;
     mount_point::ensure_free(&record.mount_point.path)?;
@@ -157,7 +159,7 @@ async fn begin(
             () = stop_signal(&mut signals, &ignored) => bail!("the pull was interrupted"),
         }
     }
-    Ok((signals, OpenVolume::create(place, lock, record, server).await?))
+    Ok((signals, OpenVolume::create(place, lock, record, server, is_from_fstab).await?))
 }
 
 async fn take_over(

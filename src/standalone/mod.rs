@@ -17,11 +17,13 @@ mod mount_point;
 mod place;
 mod plan;
 mod program;
+mod unmount_order;
 mod volume;
 
 pub use board::kept_mounts;
 pub use command::{mount, prune, unmount};
 pub use image::{MounterFiles, SecretFile};
+pub use mount_point::resolve;
 pub use plan::{Request, Utility};
 pub use program::helper_main;
 pub use volume::Outcome;

@@ -27,7 +27,7 @@ pub struct Request {
     pub no_exec: bool,
     pub user: Option<String>,
     pub start_timeout: Duration,
-    /// The source for the mount table, if not the utility's name.
+    /// That of its line in fstab, which the mount table shows in place of the utility's name.
     pub source: Option<String>,
     /// The state folder. Only a Mounter needs it.
     pub root: PathBuf,

@@ -14,6 +14,7 @@ use super::image::Image;
 use super::place::{Lock, Place, Record};
 use super::plan::Server;
 use super::program::ProcessLauncher;
+use super::unmount_order;
 use crate::driver::MounterPods;
 use crate::log::OrLog;
 use crate::mounter::{
@@ -60,9 +61,20 @@ impl OpenVolume {
         lock: &Lock,
         record: Record,
         server: Server,
+        is_from_fstab: bool,
     ) -> Result<Self> {
-        place.begin(lock, &record)?;
-        Self::open(place, record, Some(server), false).await
+        if is_from_fstab {
+            unmount_order::set(place, &record).or_warn("order the unmounts of a shutdown");
+        }
+        let open = async {
+            place.begin(lock, &record)?;
+            Self::open(place, record.clone(), Some(server), false).await
+        };
+        let opened = open.await;
+        if opened.is_err() {
+            unmount_order::unset(place, &record).or_warn("remove the order of the unmounts");
+        }
+        opened
     }
 
     /// Takes over what an earlier command has left. Without a `server`, it can only be removed.
@@ -205,6 +217,7 @@ impl OpenVolume {
         if let Supervisors::Pods { node, .. } = &self.supervisors {
             node.remove().await?;
         }
+        unmount_order::unset(&self.place, &self.record).or_warn("remove the order of the unmounts");
         let losses = self.board.losses();
         Ok(if losses.is_empty() {
             Outcome::Stored

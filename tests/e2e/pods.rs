@@ -251,9 +251,7 @@ impl Host {
 pub fn assert_no_cgroup(pod_uid: &str) {
     assert_eq!(pod_uid.len(), 36);
     assert_eq!(
-        sh(&format!(
-            "ls -d /sys/fs/cgroup/*{pod_uid}* /sys/fs/cgroup/*/*{pod_uid}* 2>/dev/null || true"
-        )),
+        sh(&format!("find /sys/fs/cgroup -maxdepth 3 -name '*{pod_uid}*' 2>/dev/null || true")),
         ""
     );
 }

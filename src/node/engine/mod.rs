@@ -292,7 +292,7 @@ impl Engine {
             node.context.files.remove_mount_point();
         }
         self.folder().unmount()?;
-        network?;
+        network.and(self.pods.containers.parent_cgroup.remove())?;
         if self.folder().lifetime.is_brief() {
             self.folder().remove_all_but(spared)
         } else {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 
+use crate::container::ParentCgroup;
 use crate::manifest::Kind;
 use crate::manifest::kind_config::KindNode;
 use crate::node::containers::Containers;
@@ -41,7 +42,7 @@ impl MountedFolder {
             // On the host's node, the pods of a kind node would get the host's own hostPaths.
             options.nodes = settings::lost_kind_nodes(&folder)?;
             ensure!(
-                options.nodes.is_none() || matches!(role, Role::Prune),
+                options.nodes.is_none() || matches!(role, Role::Prune | Role::Halt),
                 "the pods may belong to kind nodes, whose settings cannot be read; give --config \
                  again, or remove {} if none was in use",
                 record::aside(&folder.settings()).display()
@@ -62,7 +63,8 @@ impl MountedFolder {
         }
         let runtime = Arc::new(settings.runtime.clone());
         let ledger = Ledger::new(root.path().join("escapes.json"));
-        let containers = Containers { folder, runtime, shim, ledger };
+        let parent_cgroup = Arc::new(ParentCgroup::of(&folder.dir)?);
+        let containers = Containers { folder, runtime, parent_cgroup, shim, ledger };
         Ok(Self { containers, store, settings, boot, are_mounts_intact })
     }
 

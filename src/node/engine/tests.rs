@@ -39,8 +39,14 @@ impl Scratch {
         };
         let store = Arc::new(Store::open(folder.objects()).unwrap());
         let (runtime, ledger) = (Arc::new(runtime), Ledger::new(root.path().join("ledger")));
-        let containers =
-            Containers { folder: folder.clone(), runtime, shim: PathBuf::new(), ledger };
+        let parent_cgroup = Arc::new(crate::container::ParentCgroup::of(&folder.dir).unwrap());
+        let containers = Containers {
+            folder: folder.clone(),
+            runtime,
+            parent_cgroup,
+            shim: PathBuf::new(),
+            ledger,
+        };
         let mounted = MountedFolder {
             containers,
             store,

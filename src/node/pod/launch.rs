@@ -15,6 +15,7 @@ use crate::container::{Bind, Container, Device, Spec, User};
 use crate::image::Image;
 use crate::linux::{path, remove};
 use crate::node::env::{self, Env};
+use crate::node::object::is_mounter_pod;
 use crate::state::{Keep, record};
 use crate::volume::escape::{Escape, Expected};
 use crate::volume::{self, KUBELET_DIR, NodeFiles, Planned, spec_of};
@@ -99,6 +100,8 @@ impl Worker {
             seccomp_profile: &|name| seccomp_profile(files, &seccomp_dir.join(name)),
             resources: &spec.resources.clone().unwrap_or_default(),
             oom_score_adjustment: oom::adjustment(&pod, spec),
+            // A supervisor that outlives its utility keeps that one's cache for the next.
+            is_oom_group: !is_mounter_pod(&pod),
         };
         let expected = self.expect_escapes(spec, container, &escapes)?;
         let retention =

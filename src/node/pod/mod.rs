@@ -25,6 +25,7 @@ use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::{self as api, Pod};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
@@ -107,6 +108,8 @@ pub struct Worker {
     node: OnceLock<Arc<volume::VolumeContext>>,
     ready_volumes: Mutex<BTreeMap<String, Volume>>,
     sandbox: OnceLock<Sandbox>,
+    /// Cancelled when the pod is to stop for the machine's shutdown.
+    halt: CancellationToken,
 }
 
 impl Worker {
@@ -121,6 +124,7 @@ impl Worker {
             node: OnceLock::new(),
             ready_volumes: Mutex::default(),
             sandbox: OnceLock::new(),
+            halt: CancellationToken::new(),
         });
         worker.work.close();
         // A pod that an earlier process had begun keeps its node and claims, ahead of any new pod.
@@ -148,8 +152,12 @@ impl Worker {
             let failure = tokio::select! {
                 biased;
                 () = self.dismissed() => None,
+                () = self.halt.cancelled() => None,
                 failure = self.live() => failure,
             };
+            if self.is_halted() && !is_deleting(&*self.pod()) {
+                return self.rest_until_reboot().await;
+            }
             Some(failure)
         };
         self.stop(failure.is_some()).await;
@@ -158,7 +166,7 @@ impl Worker {
         }
         self.tear_down().await;
         self.context.scheduler.reservations.release(&self.uid);
-        self.state.send_modify(|state| state.at_rest = true);
+        self.come_to_rest();
         self.deleted().await;
         self.remove().await;
     }
@@ -171,6 +179,9 @@ impl Worker {
     async fn live(self: &Arc<Self>) -> Option<Failure> {
         if self.node.get().is_none() {
             cgroup_lock::warm();
+            // It is made beside the volumes. The first container waits for it, and gets any error.
+            let parent = self.context.containers.parent_cgroup.clone();
+            self.work.spawn_blocking(move || parent.prepare());
             let schedule = || async {
                 let node = self.context.scheduler.schedule(&self.pod())?;
                 state::create_private_dir(&self.dir())?;
@@ -236,7 +247,16 @@ impl Worker {
         until(&self.state, is_known).await;
     }
 
-    /// Tells whether it has finished and been torn down, so that only its logs are left.
+    /// Has the pod stopped and its volumes released. Its object and its files stay.
+    pub fn halt(&self) {
+        self.halt.cancel();
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.halt.is_cancelled()
+    }
+
+    /// Tells whether it has finished or been halted, and holds nothing but files.
     pub fn is_at_rest(&self) -> bool {
         self.state.borrow().at_rest
     }

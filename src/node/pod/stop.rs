@@ -88,6 +88,8 @@ impl Worker {
             format_args!("stopping container {}", spec.name),
         );
         let lifecycle = spec.lifecycle.clone().unwrap_or_default();
+        // A hook may have told it to end, by other means than a signal.
+        let holds_up_halt = self.is_halted() && lifecycle.pre_stop.is_none();
         if let Some(hook) = lifecycle.pre_stop
             && let Ok(Err(error)) =
                 timeout_at(deadline, self.run_hook(&spec, container, &hook)).await
@@ -97,7 +99,7 @@ impl Worker {
         }
         let name = lifecycle.stop_signal.or_else(|| Origin::of(container)?.stop_signal);
         let number = name.and_then(|name| signal::number(&name)).unwrap_or(libc::SIGTERM);
-        if !(self.is_in_runs_way(index)
+        if !((holds_up_halt || !self.is_halted() && self.is_in_runs_way(index))
             && status.pid.is_some_and(|pid| signal::is_dropped(pid, number)))
         {
             container.signal(number).await;

@@ -217,7 +217,7 @@ impl Worker {
     fn report_end(&self, index: usize, container: &Container, end: &End) {
         let name = self.container_name(index);
         let (reason, what) = match &end.how {
-            Ending::Exited => return,
+            Ending::Exited | Ending::Halted => return,
             Ending::OutOfMemory => {
                 ("OOMKilled", "ran out of memory; raise limits.memory".to_owned())
             }
@@ -325,6 +325,7 @@ fn terminated(spec: &api::Container, container: &Container) -> Option<ContainerS
         Ending::Exited => "Error",
         Ending::OutOfMemory => "OOMKilled",
         Ending::Lost => "ContainerStatusUnknown",
+        Ending::Halted => "NodeShutdown",
         Ending::StartError(complaint) => {
             message = complaint;
             "StartError"

@@ -20,7 +20,7 @@ use crate::node::claims::volume_of;
 use crate::node::object::{has_driver, is_deleting, is_mounter_pod};
 use crate::node::waits::Step;
 use crate::pending::Awaited;
-use crate::volume::spec_of;
+use crate::volume::{Volumes, spec_of};
 
 /// How long killed processes get to go before the user is told of them.
 const SLOW_TO_END: Duration = Duration::from_secs(10);
@@ -117,25 +117,52 @@ impl Worker {
         self.state.borrow().kill.unwrap_or(Kill::AfterGrace)
     }
 
+    /// Stops the pod for the machine's shutdown. The next process finds it as after a reboot.
+    pub(super) async fn rest_until_reboot(self: &Arc<Self>) {
+        for container in self.unended_containers() {
+            container.note_halt().or_warn("record that a container is halted");
+        }
+        self.stop(true).await;
+        if let Some(volumes) = self.volumes() {
+            self.undo(Step::Undo, || self.release(&volumes)).await;
+        }
+        self.remove_namespaces().await.or_warn("remove the pod's namespaces");
+        self.come_to_rest();
+        // Once it had returned, the pod would get a new worker.
+        pending().await
+    }
+
+    pub(super) fn come_to_rest(&self) {
+        self.state.send_modify(|state| state.at_rest = true);
+        self.context.waits.changed.send_replace(());
+    }
+
     pub(super) async fn tear_down(self: &Arc<Self>) {
         let Some(volumes) = self.volumes() else { return };
-        let (dir, pin) = (self.dir(), self.network_pin());
-        let release = || async {
-            let (volumes, network) =
-                tokio::join!(volumes.release(), self.context.network.disconnect(&dir, &pin));
-            volumes.and(network)
-        };
-        let remove_namespaces = || self.blocking(|worker| sandbox::remove(&worker.memory()));
+        let release = || self.release(&volumes);
         let remove = || async {
             volumes.remove().await?;
-            remove_namespaces().await
+            self.remove_namespaces().await
         };
         if !(self.undo(Step::Undo, release).await && self.undo(Step::Remove, remove).await) {
             self.abandon_claims();
-            let disconnected = self.context.network.disconnect(&dir, &pin).await;
-            disconnected.or_warn("disconnect the pod's network");
-            remove_namespaces().await.or_warn("remove the pod's namespaces");
+            self.disconnect().await.or_warn("disconnect the pod's network");
+            self.remove_namespaces().await.or_warn("remove the pod's namespaces");
         }
+    }
+
+    /// Gives back what others provide: volumes, and the network.
+    async fn release(&self, volumes: &Volumes) -> Result<()> {
+        let (volumes, network) = tokio::join!(volumes.release(), self.disconnect());
+        volumes.and(network)
+    }
+
+    async fn disconnect(&self) -> Result<()> {
+        self.context.network.disconnect(&self.dir(), &self.network_pin()).await
+    }
+
+    async fn remove_namespaces(self: &Arc<Self>) -> Result<()> {
+        self.blocking(|worker| sandbox::remove(&worker.memory())).await
     }
 
     /// Keeps the claims that a driver may still have published.

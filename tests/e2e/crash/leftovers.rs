@@ -32,7 +32,9 @@ impl Holdings {
                 target.to_str()?.trim_end_matches(|it| "[0123456789]".contains(it))
             ))
         });
-        let groups = names("/sys/fs/cgroup").chain(names("/sys/fs/cgroup/memory"));
+        let groups = ["/sys/fs/cgroup", "/sys/fs/cgroup/memory"]
+            .into_iter()
+            .flat_map(|top| names(top).flat_map(move |parent| names(format!("{top}/{parent}"))));
         let groups = groups.filter_map(|name| {
             Some(format!("cgroup of {}", uids.get(name.strip_prefix("mountlet-")?.get(..36)?)?))
         });
