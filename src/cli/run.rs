@@ -51,6 +51,7 @@ pub struct RunArgs {
 
 pub fn run(root: &Path, args: RunArgs) -> ExitCode {
     let attempt = || {
+        linux::cgroup_lock::warm();
         let options = args.node.options()?;
         let objects = args.manifests.load(options.node_configs(), options.nodes.is_some())?;
         let (name, start_timeout, verbose) = (args.name, args.start_timeout, args.verbose);

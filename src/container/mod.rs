@@ -122,6 +122,7 @@ impl Container {
                 format!("cannot start {}; is its file system mounted noexec?", shim.display())
             })?;
         tokio::spawn(async move { monitor.wait().await });
+        self.parent_cgroup.weigh();
         Ok(())
     }
 

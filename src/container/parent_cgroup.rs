@@ -29,7 +29,10 @@ pub struct ParentCgroup {
 enum State {
     #[default]
     Absent,
-    AtTop,
+    /// The runtime makes it.
+    AtTop {
+        has_weight: bool,
+    },
     Scope(Holder),
     Removed,
 }
@@ -51,12 +54,12 @@ impl ParentCgroup {
         format!("system.slice/{}.scope", self.name())
     }
 
-    /// Makes the group, unless it is there, and returns its path. Blocks.
+    /// Gets the group ready for a container, and returns its path. Blocks.
     pub fn prepare(&self) -> Result<String> {
         let mut state = self.state.lock();
         match &mut *state {
             State::Removed => bail!("the node has been removed"),
-            State::AtTop => return Ok(self.name()),
+            State::AtTop { .. } => return Ok(self.name()),
             State::Scope(holder) => {
                 if holder.0.try_wait()?.is_none() {
                     return Ok(self.scope());
@@ -75,9 +78,20 @@ impl ParentCgroup {
                 )),
             }
         }
-        cgroup::create_parent(&self.name())?;
-        *state = State::AtTop;
+        cgroup::vacate_top()?;
+        *state = State::AtTop { has_weight: false };
         Ok(self.name())
+    }
+
+    /// Gives the group its CPU weight. That waits for a lock of the kernel, so no start waits for it.
+    pub fn weigh(&self) {
+        let is_due = match &mut *self.state.lock() {
+            State::AtTop { has_weight } => !std::mem::replace(has_weight, true),
+            _ => false,
+        };
+        if is_due && cgroup::has_controller("cpu") {
+            cgroup::weigh(&self.name()).or_warn("set the CPU weight of the pods");
+        }
     }
 
     fn hold_scope(&self) -> Result<Holder> {

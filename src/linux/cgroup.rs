@@ -96,26 +96,17 @@ pub fn weight_of_all_cores() -> usize {
     (DEFAULT_WEIGHT * std::thread::available_parallelism().map_or(1, usize::from)).min(MOST_WEIGHT)
 }
 
-/// Makes a group for other groups, at the top, with [`weight_of_all_cores`].
-pub fn create_parent(name: &str) -> Result<()> {
-    vacate_top()?;
-    for group in HIERARCHIES.iter().map(|hierarchy| hierarchy.join(name)) {
-        // The runtime tries again, and says what it lacks.
-        fs::create_dir(group).or_debug("create a cgroup");
-    }
-    if !has_controller("cpu") {
-        return Ok(());
-    }
+/// Gives a group at the top [`weight_of_all_cores`]. It is made if no runtime has done so yet.
+pub fn weigh(name: &str) -> io::Result<()> {
     let (top, weight) = (Path::new(TOP), weight_of_all_cores());
-    let weighed = if is_unified() {
-        fs::write(top.join("cgroup.subtree_control"), "+cpu")
-            .and_then(|()| fs::write(top.join(name).join("cpu.weight"), weight.to_string()))
+    let (group, file, value) = if is_unified() {
+        fs::write(top.join("cgroup.subtree_control"), "+cpu")?;
+        (top.join(name), "cpu.weight", weight)
     } else {
-        let shares = weight * DEFAULT_SHARES / DEFAULT_WEIGHT;
-        fs::write(top.join("cpu").join(name).join("cpu.shares"), shares.to_string())
+        (top.join("cpu").join(name), "cpu.shares", weight * DEFAULT_SHARES / DEFAULT_WEIGHT)
     };
-    weighed.or_debug("set the CPU weight of the pods");
-    Ok(())
+    fs::create_dir_all(&group)?;
+    fs::write(group.join(file), value.to_string())
 }
 
 /// Moves a process into a group for other groups. Under cgroup v2, it needs a child of its own.

@@ -19,6 +19,7 @@ use super::reservations::{Reservations, Reserved};
 use super::teardown_order::TeardownOrder;
 use super::waits::{Step, Waits};
 use super::{claims, mounter_pods};
+use crate::linux::cgroup_lock;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
 use crate::manifest::{Key, Kind, Object, Resource};
@@ -62,6 +63,9 @@ impl RequestHandler {
         Ok(match request {
             Request::Nodes => to_value(self.nodes())?,
             Request::Apply { objects, dry_run } => {
+                if !dry_run && objects.iter().any(|object| object.kind() == Kind::Pod) {
+                    cgroup_lock::warm();
+                }
                 let foreseen = objects.iter().map(|object| self.check_apply(object));
                 let foreseen = foreseen.collect::<Result<Vec<_>>>()?;
                 let applied = objects.into_iter().map(|object| self.api.apply(object));
