@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
@@ -14,6 +15,9 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use super::mountinfo::Mount;
 use super::namespace::on_own_thread;
 use super::{detached, mount};
+
+const LOCK_WAIT: Duration = Duration::from_secs(5);
+const LOCK_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct MountNamespace {
     file: File,
@@ -47,6 +51,19 @@ impl MountNamespace {
         // SAFETY: the new descriptor has no other owner.
         let owner = unsafe { File::from_raw_fd(owner) };
         Ok(owner.metadata()?.ino() != fs::metadata("/proc/self/ns/user")?.ino())
+    }
+
+    /// Runs `work` while no other thread or process does so for this namespace. The wait has a limit,
+    /// as a process inside can take the same lock.
+    pub fn alone<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + LOCK_WAIT;
+        while let Err(error) = self.file.try_lock() {
+            ensure!(Instant::now() < deadline, "cannot lock its mount namespace: {error}");
+            std::thread::sleep(LOCK_PAUSE);
+        }
+        let result = work();
+        self.file.unlock()?;
+        result
     }
 
     /// Runs `work` on a thread that has entered the namespace.

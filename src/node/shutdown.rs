@@ -27,26 +27,11 @@ use crate::pending::Awaited;
 use crate::report;
 use crate::volume::spec_of;
 
-/// What becomes of a node's objects.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
-    Deleted,
-    /// Claims stay, other than those that go with their pod.
-    DeletedButClaims,
-    /// All stay, and the pods are only stopped.
-    Halted,
-}
-
-impl Fate {
-    pub fn deleted(keep_claims: bool) -> Self {
-        if keep_claims { Self::DeletedButClaims } else { Self::Deleted }
-    }
-}
-
 /// The terms on which a node is taken down.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    pub fate: Fate,
+    /// Whether claims stay, other than those that go with their pod.
+    pub keep_claims: bool,
     /// A limit on the pods' grace periods, in seconds.
     pub grace: Option<i64>,
     /// How long a step that fails is tried again. With a `grace`, also how long a driver may be slow.
@@ -62,7 +47,7 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
-    /// Stops every pod, and releases the claims that go. It is an error if something had to be given up.
+    /// Deletes every pod and releases the claims. It is an error if something had to be given up.
     pub async fn wind_up(&self, terms: Terms) -> Result<()> {
         self.api.close();
         let store = &self.api.store;
@@ -73,29 +58,19 @@ impl Shutdown {
             .paced(store);
         let (mut stalls, mut stuck) = (StallDetector::default(), BTreeSet::new());
         loop {
-            let mut all = store.list::<Pod>();
-            let worker = |pod: &Pod| self.forecast.workers.get(pod.uid());
-            if terms.fate == Fate::Halted {
-                all.retain(|pod| !worker(pod).is_some_and(|it| it.is_at_rest()));
-            }
+            let all = store.list::<Pod>();
             stuck.retain(|key| store.object(key).is_some());
             let pods = Vec::from_iter(all.iter().filter(|pod| !stuck.contains(&pod.key())));
-            let is_releasing = terms.fate != Fate::Halted && self.delete_claims(terms)?;
+            let is_releasing = self.delete_claims(terms)?;
             let places: Vec<_> = pods.iter().map(|pod| self.order.place_of(pod, &all)).collect();
             // A volume that is being undone may need any driver, but none needs a plain consumer.
-            let is_stopping =
-                |pod: &Pod| is_deleting(pod) || worker(pod).is_some_and(|it| it.is_halted());
-            let is_busy = is_releasing || pods.iter().any(|pod| is_stopping(pod));
+            let is_busy = is_releasing || pods.iter().any(|pod| is_deleting(&***pod));
             let next =
                 if is_busy { Some(StopOrder::Consumer) } else { places.iter().copied().min() };
             // What serves the volumes of a pod that is stuck stays with it.
             let next = next.filter(|&next| stuck.is_empty() || next < StopOrder::ProviderInUse);
             let Some(next) = next else { break };
             for (pod, _) in pods.iter().zip(places).filter(|(_, place)| *place <= next) {
-                if terms.fate == Fate::Halted {
-                    worker(pod).inspect(|it| it.halt());
-                    continue;
-                }
                 let own = spec_of(pod).termination_grace_period_seconds;
                 self.api.delete(&pod.key(), terms.grace.filter(|&limit| Some(limit) < own))?;
             }
@@ -117,9 +92,8 @@ impl Shutdown {
         let mut is_releasing = false;
         for claim in self.api.store.list::<PersistentVolumeClaim>() {
             let mut owners = claim.metadata.owner_references.iter().flatten();
-            let is_to_go = terms.fate == Fate::Deleted
-                || is_deleting(&*claim)
-                || owners.any(|it| it.kind == "Pod");
+            let is_to_go =
+                !terms.keep_claims || is_deleting(&*claim) || owners.any(|it| it.kind == "Pod");
             if is_to_go && !self.waits.is_abandoned(&claim.key()) {
                 self.api.delete(&claim.key(), None)?;
                 is_releasing |= !self.reservations.is_claim_reserved(&claim.key());

@@ -429,6 +429,35 @@ fn before_linux_6_5_no_mount_piles_up() {
 }
 
 #[test]
+fn before_linux_6_5_the_volumes_of_a_container_heal_at_once() {
+    with_bindfs(|_| {
+        let names = ["one", "two", "three", "four"];
+        let mut user = pod("app", volume("m", "docs"), "while sleep 600; do :; done");
+        let volumes = names.map(|name| merged(volume("m", name), json!({"name": name})));
+        let mounts = names.map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
+        user["spec"]["volumes"] = json!(volumes);
+        user["spec"]["containers"][0]["volumeMounts"] = json!(mounts);
+        user["spec"]["terminationGracePeriodSeconds"] = 0.into();
+        names.into_iter().for_each(|name| drop(share(name)));
+        let serve = Serve::start(&[("MOUNTLET_ASSUME_KERNEL", "6.4")]);
+        apply(&[mounter("m", json!({})), user]);
+        let app = Process::app("app");
+        let layout = app.layout();
+        for _ in 0..30 {
+            let utilities = names.map(Process::bindfs);
+            utilities.iter().for_each(|it| it.signal(Signal::KILL));
+            utilities.iter().for_each(|it| it.wait_for_end());
+            for name in names {
+                eventually(name, || fs::read_dir(app.path(&format!("/{name}"))).is_ok());
+                assert_eq!(app.read(&format!("/{name}/greeting")), "hello\n");
+            }
+            eventually("each mount is as it was", || app.layout() == layout);
+        }
+        serve.finish();
+    });
+}
+
+#[test]
 fn before_linux_6_5_a_mount_on_another_is_covered_up_to_a_count() {
     with_bindfs(|_| {
         share("docs");

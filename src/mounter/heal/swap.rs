@@ -60,17 +60,8 @@ impl<'a> Method<'a> {
     ) -> Result<()> {
         let top = namespace.enter(|inside| inside.open(old))?;
         if let Self::ByPeerOf(parent) = self {
-            let lent =
-                parent.shared.is_none().then(|| namespace.enter(|inside| inside.open(parent)));
-            let lent = lent.transpose()?;
-            let set = |mode| {
-                lent.iter()
-                    .try_for_each(|it| namespace.enter(|inside| inside.set_propagation(it, mode)))
-            };
-            set(mount::SHARED)?;
-            let tucked = tuck(namespace, parent, old, new, scratch_mount_point);
-            // With its peer gone, a slave is what it was before: private, or its old master's.
-            set(mount::SLAVE).and(tucked)?;
+            // The other volumes of a container have the same parent.
+            namespace.alone(|| tuck(namespace, parent.id, old, new, scratch_mount_point))?;
         }
         namespace.enter(|inside| {
             match self {
@@ -93,8 +84,34 @@ impl<'a> Method<'a> {
     }
 }
 
-/// Mounts `new` on a peer of `parent`, at the place of `old`.
+/// Gets `new` beneath `old`, or fails. Its parent is shared for as long as that takes.
 fn tuck(
+    namespace: &MountNamespace,
+    parent_id: u64,
+    old: &Mount,
+    new: &Detached,
+    scratch_mount_point: &Path,
+) -> Result<()> {
+    // An earlier table may show the parent while another healing had it shared.
+    let table = Table::of(namespace)?;
+    let parent = table.get(parent_id).context("its parent has gone")?;
+    let lent = parent.shared.is_none().then(|| namespace.enter(|inside| inside.open(parent)));
+    let lent = lent.transpose()?;
+    let set = |mode| {
+        lent.iter().try_for_each(|it| namespace.enter(|inside| inside.set_propagation(it, mode)))
+    };
+    set(mount::SHARED)?;
+    let mounted = mount_on_peer(namespace, parent, old, new, scratch_mount_point);
+    // With its peer gone, a slave is what it was before: private, or its old master's.
+    set(mount::SLAVE).and(mounted)?;
+    let table = Table::of(namespace)?;
+    let is_beneath = table.get(old.id).is_some_and(|old| table.under(old).next().is_some());
+    ensure!(is_beneath, "the new mount has not arrived beneath it");
+    Ok(())
+}
+
+/// Mounts `new` on a peer of `parent`, at the place of `old`.
+fn mount_on_peer(
     namespace: &MountNamespace,
     parent: &Mount,
     old: &Mount,
