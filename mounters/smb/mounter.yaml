@@ -24,6 +24,10 @@ spec:
     case $(secret username)$(secret domain) in
     *,*) echo "username or domain in the volume's Secret has a comma"; exit 1 ;;
     esac
+    # It escapes those of a password, but SELinux and Smack look for their options first.
+    if secret password | grep -qE ',((fs|def|root)?context=|seclabel|smackfs)'; then
+      echo "password in the volume's Secret would pass for a mount option; choose another"; exit 1
+    fi
     [ "$FS_GROUP" = 0 ] || gid=${gid:-$FS_GROUP}
     # The server checks what the login may do. A connection of its own keeps one volume's login from another.
     options=noperm,nosharesock,${uid:+uid=$uid,}${gid:+gid=$gid,}${OPTIONS:+$OPTIONS,}nosuid,nodev

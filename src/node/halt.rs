@@ -7,21 +7,22 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal};
 
 use super::api::SOCKET;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
 use super::role::Role;
-use super::settings::Options;
-use super::shutdown::{Fate, Terms};
+use super::settings::{Options, Settings};
 use crate::container::ParentCgroup;
 use crate::linux::{socket, systemd};
 use crate::log::OrLog;
+use crate::manifest::Kind;
 use crate::state::Root;
 
-const TERMS: Terms = Terms { fate: Fate::Halted, grace: None, patience: Duration::from_secs(20) };
+/// How long a step that fails is tried again.
+const PATIENCE: Duration = Duration::from_secs(20);
 /// How often the node's lock is tried, for a second each.
 const LOCK_TRIES: usize = 30;
 
@@ -38,15 +39,25 @@ pub async fn halt(root: &Root, stops_serve: bool) -> Result<()> {
     if folder.boot()?.is_none() {
         return Ok(());
     }
-    let options = Options { keep_external_drivers: true, ..Options::default() };
+    let network = Settings::read(&folder)?.map(|it| it.network).unwrap_or_default();
+    let options = Options { network, keep_external_drivers: true, ..Options::default() };
     let engine = Engine::open(root, folder, &options, Role::Halt)?;
-    engine.api().close();
-    engine.start().await.or_warn("take the whole node over");
-    let wound_up = engine.shutdown().wind_up(TERMS).await;
-    if engine.forecast().workers.all().iter().all(|worker| worker.is_at_rest()) {
+    let api = engine.api();
+    api.close();
+    // Each of these is a reason to leave the node mounted, but not to leave its pods running.
+    let adopted = engine.adopt_orphans().await.and_then(|()| {
+        ensure!(
+            !api.store.has_set_aside(Kind::Pod),
+            "a pod whose record cannot be read may run on"
+        );
+        Ok(())
+    });
+    engine.start_without_orphans().await.or_warn("reach the drivers outside the node");
+    let halted = engine.shutdown().halt(PATIENCE).await;
+    if adopted.is_ok() && engine.forecast().workers.all().iter().all(|it| it.is_at_rest()) {
         engine.dismantle()?;
     }
-    wound_up.and_then(|()| engine.api().events.ensure_no_lost_writes())
+    adopted.and(halted).and_then(|()| api.events.ensure_no_lost_writes())
 }
 
 /// Locks the node. A `serve` that is no service of systemd may still have it.
@@ -83,19 +94,23 @@ impl Unit {
             "Type=oneshot",
             "RemainAfterExit=yes",
             "IgnoreOnIsolate=yes",
-            // systemd unmounts a node's network mounts once this target has stopped.
-            "Wants=remote-fs.target",
-            "After=remote-fs.target network.target network-online.target nss-lookup.target",
+            // Network mounts, and those of `mountlet mount`, go once these targets have stopped.
+            "Wants=remote-fs.target mountlet-mounts.target",
+            "After=remote-fs.target mountlet-mounts.target",
+            "After=network.target network-online.target nss-lookup.target",
             "Before=mountlet.service",
             &format!("ExecStop={} halt --at-shutdown", systemd::quote(&program)),
-            // The pods' grace periods are its limit.
-            "TimeoutStopSec=infinity",
+            // It has limits of its own. At 30 minutes, systemd would skip the rest of the shutdown.
+            "TimeoutStopSec=25min",
             "LimitNOFILE=1048576",
             "TasksMax=infinity",
         ];
         let mut command = systemd::run(&self.0, "mountlet's pods", properties);
-        let is_setting =
-            |name: &OsString| name == "PATH" || name.as_encoded_bytes().starts_with(b"MOUNTLET_");
+        let is_setting = |name: &OsString| {
+            name == "PATH"
+                || name == "CNI_PATH"
+                || name.as_encoded_bytes().starts_with(b"MOUNTLET_")
+        };
         let settings = std::env::vars_os().filter(|(name, _)| is_setting(name));
         for (name, value) in settings.chain([("MOUNTLET_ROOT".into(), root.path().into())]) {
             command.arg("--setenv").arg([name, value].join("=".as_ref()));

@@ -13,7 +13,7 @@ use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::{Fate, Terms};
+use super::shutdown::Terms;
 use crate::container::log::Log;
 use crate::driver::Backend;
 use crate::log::OrLog;
@@ -22,7 +22,7 @@ use crate::state::Root;
 use crate::volume::spec_of;
 
 const TERMS: Terms =
-    Terms { fate: Fate::Deleted, grace: Some(2), patience: Duration::from_secs(20) };
+    Terms { keep_claims: false, grace: Some(2), patience: Duration::from_secs(20) };
 
 pub struct MountNode(Arc<Engine>);
 

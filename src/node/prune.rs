@@ -17,7 +17,7 @@ use super::object::has_driver;
 use super::orphans;
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::{Fate, Terms};
+use super::shutdown::Terms;
 use crate::manifest::mounter::volumes::goes_with_its_claim;
 use crate::manifest::{Kind, Object, Resource};
 use crate::state::{self, Keep, Root, record};
@@ -141,8 +141,7 @@ async fn finish(root: &Root, folder: Folder, keep_claims: bool) -> Result<()> {
 /// Deletes the pods, and only then the orphans in `last`, which may serve their volumes. The outer
 /// error is for a node that is still in use.
 async fn wind_up(engine: &Engine, keep_claims: bool, last: Vec<Pod>) -> Result<Result<()>> {
-    let terms =
-        Terms { fate: Fate::deleted(keep_claims), grace: Some(GRACE_SECONDS), patience: PATIENCE };
+    let terms = Terms { keep_claims, grace: Some(GRACE_SECONDS), patience: PATIENCE };
     let first = engine.ensure_empty(engine.shutdown().wind_up(terms).await)?;
     last.into_iter().try_for_each(|pod| engine.api().store.create(pod))?;
     Ok(first.and(engine.ensure_empty(engine.shutdown().wind_up(terms).await)?))

@@ -20,7 +20,7 @@ use super::output::Output;
 use super::pod::Workers;
 use super::role::Role;
 use super::settings::Options;
-use super::shutdown::{Fate, Terms};
+use super::shutdown::Terms;
 use super::stalls::{Stall, StallDetector};
 use super::waits::Step;
 use super::{prune, sidecar, workloads};
@@ -96,8 +96,7 @@ async fn run_node(root: &Root, run: Run) -> Result<u8> {
         failed.cancel();
     }
 
-    let fate = Fate::deleted(run.name.is_some());
-    let terms = Terms { fate, grace: None, patience: run.start_timeout };
+    let terms = Terms { keep_claims: run.name.is_some(), grace: None, patience: run.start_timeout };
     let shutdown = engine.shutdown();
     let wound_up = tokio::select! {
         result = shutdown.wind_up(terms) => result,

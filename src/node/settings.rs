@@ -47,6 +47,9 @@ pub struct Settings {
     /// Each node's extra mounts now, after `node mount add` and `rm`.
     pub extra_mounts: HashMap<String, Vec<ExtraMount>>,
     pub runtime: Runtime,
+    /// For `halt`, which may have to replace a mounter pod.
+    #[serde(default)]
+    pub network: NetworkMode,
     pub csi_drivers: Vec<PathBuf>,
 }
 
@@ -82,7 +85,8 @@ impl Settings {
         let extra_mounts =
             nodes.iter().map(|node| (node.name.clone(), node.extra_mounts.clone())).collect();
         let (private, csi_drivers) = (options.nodes.is_some(), options.csi_drivers.clone());
-        let fresh = Settings { nodes, private, extra_mounts, runtime, csi_drivers };
+        let network = options.network;
+        let fresh = Settings { nodes, private, extra_mounts, runtime, network, csi_drivers };
         let earlier = match earlier {
             Some(earlier) => earlier.clone(),
             None if in_use => fresh.with_mounted_nodes(folder)?,
@@ -91,7 +95,7 @@ impl Settings {
 
         let mut settings = fresh.clone();
         if !fresh.private || fresh.nodes == earlier.nodes {
-            settings = Settings { runtime: fresh.runtime, ..earlier.clone() };
+            settings = Settings { runtime: fresh.runtime, network, ..earlier.clone() };
             if !options.keep_external_drivers {
                 settings.csi_drivers = fresh.csi_drivers;
             }

@@ -4,7 +4,7 @@
 //! that provided their volumes stop.
 
 use std::cell::LazyCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -77,6 +77,44 @@ impl Shutdown {
             let due = self.give_up_on_stalls(&mut stalls, &mut stuck, terms);
             changes.next_before(due).await;
         }
+        self.verdict(&stuck)
+    }
+
+    /// Stops every pod and undoes its volumes, but deletes nothing. A pod that takes too long is left.
+    pub async fn halt(&self, patience: Duration) -> Result<()> {
+        let terms = Terms { keep_claims: true, grace: None, patience };
+        let store = &self.api.store;
+        let mut changes = store.watch(&[Kind::Pod]).and(&self.waits.changed).paced(store);
+        let (mut stalls, mut stuck) = (StallDetector::default(), BTreeSet::new());
+        let mut deadlines = BTreeMap::new();
+        loop {
+            let mut workers = self.forecast.workers.all();
+            workers.retain(|worker| !worker.is_at_rest());
+            let all = Vec::from_iter(workers.iter().map(|worker| worker.pod()));
+            // A pod with no network volume may be the server of those that have one.
+            let turn = |pod: &Pod| (self.order.place_of(pod, &all), !self.order.is_client(pod));
+            let is_overdue = |key: &Key| deadlines.get(key).is_some_and(|&it| it <= Instant::now());
+            stuck.extend(all.iter().map(|pod| pod.key()).filter(is_overdue));
+            stuck.retain(|key| all.iter().any(|pod| pod.key() == *key));
+            let left = workers.iter().zip(&all).filter(|(it, _)| !stuck.contains(&it.key));
+            let left = Vec::from_iter(left.map(|(worker, pod)| (worker, pod, turn(pod))));
+            let next = left.iter().map(|(.., turn)| *turn).min();
+            let next = next.filter(|it| stuck.is_empty() || it.0 < StopOrder::ProviderInUse);
+            let Some(next) = next else { return self.verdict(&stuck) };
+            let mut due = Vec::new();
+            for (worker, pod, _) in left.into_iter().filter(|(.., turn)| *turn == next) {
+                worker.halt();
+                let grace = spec_of(pod).termination_grace_period_seconds.unwrap_or(0);
+                let grace = Duration::from_secs(u32::try_from(grace).unwrap_or(u32::MAX).into());
+                let deadline = || Instant::now() + grace + self.flush_time() + patience;
+                due.push(*deadlines.entry(worker.key.clone()).or_insert_with(deadline));
+            }
+            due.extend(self.give_up_on_stalls(&mut stalls, &mut stuck, terms));
+            changes.next_before(due.into_iter().min()).await;
+        }
+    }
+
+    fn verdict(&self, stuck: &BTreeSet<Key>) -> Result<()> {
         if let Some(key) = stuck.first() {
             bail!("{key} cannot be stopped");
         }
@@ -116,7 +154,7 @@ impl Shutdown {
         });
         // A call to a driver has a limit of its own, and so has a Mounter's flush.
         let is_consumer = mounter_consumers(&self.api.store);
-        let flush_time = LazyCell::new(|| 3 * Settings::own_flush_wait() + self.longest_drain());
+        let flush_time = LazyCell::new(|| self.flush_time());
         waits.retain(|(key, step, wait)| {
             let pod = self.api.store.get::<Pod>(&key.namespace, &key.name);
             let claim = self.api.store.object(key);
@@ -147,6 +185,11 @@ impl Shutdown {
             }
         }
         due
+    }
+
+    /// Returns how long a Mounter's volume may take to flush.
+    fn flush_time(&self) -> Duration {
+        3 * Settings::own_flush_wait() + self.longest_drain()
     }
 
     /// Returns the longest grace period of a mounter pod, which covers its `preUnmount`.

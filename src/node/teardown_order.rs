@@ -58,6 +58,17 @@ impl TeardownOrder {
         }
     }
 
+    /// Tells whether a pod has a volume that may depend on a server.
+    pub fn is_client(&self, pod: &Pod) -> bool {
+        spec_of(pod).volumes.iter().flatten().any(|volume| {
+            let claim = claim_name(pod, volume).and_then(|it| self.store.get(pod.namespace(), &it));
+            match claim.and_then(|claim| volume_of(&self.store, &claim)?.spec.clone()) {
+                Some(it) => it.csi.is_some() || it.nfs.is_some() || it.glusterfs.is_some(),
+                None => volume.csi.is_some() || volume.nfs.is_some() || volume.glusterfs.is_some(),
+            }
+        })
+    }
+
     /// Tells whether the pod runs the node plugin or the controller of `driver`.
     fn provides(&self, pod: &Pod, driver: &str) -> bool {
         self.providers.drivers_of(pod.uid()).contains(driver)

@@ -20,6 +20,7 @@ mod docs;
 mod doctor;
 mod explain;
 mod findings;
+mod halt;
 mod hangs;
 mod healing_gaps;
 mod image;

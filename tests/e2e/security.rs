@@ -1,5 +1,7 @@
 //! What limits and protects a container is enforced, or refused.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use crate::mounter::with_bindfs;
@@ -7,7 +9,8 @@ use crate::mounter_fixtures::{SHARES, merged, mounter, scripted, volume};
 use crate::pods::{
     claim, container, host_path, object, of_claim, pod, pod_with, run, with_busybox,
 };
-use crate::sandbox::{Output, sh};
+use crate::sandbox::{Output, eventually, sh};
+use crate::serve::{apply, ctl, field, ready, serve};
 
 fn run_one(script: &str, own: Value, of_pod: Value) -> Output {
     run(&[pod("p", &[container("c", script, own)], of_pod)], &[])
@@ -19,6 +22,37 @@ fn memory_and_cpu_are_limited() {
         let limits = json!({"resources": {"limits": {"memory": "32Mi", "cpu": "500m"}}});
         let script = "cd /sys/fs/cgroup; cat cpu/cpu.cfs_quota_us 2>/dev/null || cut -d' ' -f1 cpu.max; exec dd if=/dev/zero of=/dev/null bs=200M count=1";
         run_one(script, limits, json!({})).exits(137).prints("50000\n").says("out of memory");
+    });
+}
+
+#[test]
+fn a_cpu_request_weighs_against_other_pods_alone() {
+    with_busybox(|_| {
+        let node = serve(&[]);
+        let script = "exec sleep 600";
+        let requesting = json!({"resources": {"requests": {"cpu": "100m"}}});
+        let containers = [container("a", script, requesting), container("b", script, json!({}))];
+        apply(&[pod("p", &containers, json!({}))]);
+        ready("p");
+        let cpu = sh("findmnt -rn -t cgroup -O cpu -o TARGET || findmnt -rn -t cgroup2 -o TARGET");
+        let uid = field("pod/p", ".metadata.uid");
+        let find =
+            |name| sh(&format!("find {} -name '*{uid}-{name}-0' 2>/dev/null || :", cpu.trim()));
+        let (a, b) = (PathBuf::from(find("a").trim()), PathBuf::from(find("b").trim()));
+        let parent = a.parent().unwrap();
+        let weight = |group: &Path| -> usize {
+            let read = |name| std::fs::read_to_string(group.join(name));
+            read("cpu.shares").or_else(|_| read("cpu.weight")).unwrap().trim().parse().unwrap()
+        };
+        assert!(b.parent() == Some(parent) && parent != Path::new(cpu.trim()));
+        assert!(weight(&b) < weight(&a));
+        eventually("the pods have a process's weight for each core", || {
+            let cores = std::thread::available_parallelism().unwrap().get();
+            [100 * cores, 1024 * cores].contains(&weight(parent))
+        });
+        ctl("delete pod p --now");
+        node.stop(rustix::process::Signal::TERM);
+        assert!(!parent.exists());
     });
 }
 

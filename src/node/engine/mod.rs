@@ -225,9 +225,14 @@ impl Engine {
 
     /// Starts to act on the objects, and goes on in the background.
     pub async fn start(self: &Arc<Self>) -> Result<()> {
-        let placeholders = self.orphans().collect().await?;
-        placeholders.into_iter().try_for_each(|pod| self.api.store.create(pod))?;
+        self.adopt_orphans().await?;
         self.start_without_orphans().await
+    }
+
+    /// Gives each orphan an object, by which it is torn down.
+    pub async fn adopt_orphans(&self) -> Result<()> {
+        let placeholders = self.orphans().collect().await?;
+        placeholders.into_iter().try_for_each(|pod| self.api.store.create(pod))
     }
 
     /// As [`Self::start`], for a caller that deals with the orphans. It fails only if a driver

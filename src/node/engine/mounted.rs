@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::container::ParentCgroup;
+use crate::log::OrLog;
 use crate::manifest::Kind;
 use crate::manifest::kind_config::KindNode;
 use crate::node::containers::Containers;
@@ -58,8 +59,12 @@ impl MountedFolder {
             None => folder.mount(settings.nodes.iter().map(|node| settings.folder_name(node)))?,
         };
         // A restart has to work on a full disk.
-        if earlier.as_ref() != Some(&settings) || !folder.settings().exists() {
+        let network = earlier.as_ref().map_or(settings.network, |it| it.network);
+        if earlier != Some(Settings { network, ..settings.clone() }) || !folder.settings().exists()
+        {
             settings.write(&folder)?;
+        } else if network != settings.network {
+            settings.write(&folder).or_warn("note the network mode");
         }
         let runtime = Arc::new(settings.runtime.clone());
         let ledger = Ledger::new(root.path().join("escapes.json"));

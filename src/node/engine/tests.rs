@@ -31,6 +31,7 @@ impl Scratch {
         let folder = Folder::lock(&root, &NodeLifetime::Lasting).unwrap().unwrap();
         let runtime = Runtime::named("true".as_ref()).unwrap();
         let settings = Settings {
+            network: Default::default(),
             nodes: vec![local_node::of_host()],
             private: false,
             extra_mounts: Default::default(),

@@ -15,7 +15,17 @@ use super::folder::Folder;
 use crate::report;
 use bridge::Bridge;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    clap::ValueEnum,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum NetworkMode {
     /// A bridge, through the CNI plugins
     #[default]

@@ -88,8 +88,7 @@ impl Worker {
             format_args!("stopping container {}", spec.name),
         );
         let lifecycle = spec.lifecycle.clone().unwrap_or_default();
-        // A hook may have told it to end, by other means than a signal.
-        let holds_up_halt = self.is_halted() && lifecycle.pre_stop.is_none();
+        let has_hook = lifecycle.pre_stop.is_some();
         if let Some(hook) = lifecycle.pre_stop
             && let Ok(Err(error)) =
                 timeout_at(deadline, self.run_hook(&spec, container, &hook)).await
@@ -99,9 +98,9 @@ impl Worker {
         }
         let name = lifecycle.stop_signal.or_else(|| Origin::of(container)?.stop_signal);
         let number = name.and_then(|name| signal::number(&name)).unwrap_or(libc::SIGTERM);
-        if !((holds_up_halt || !self.is_halted() && self.is_in_runs_way(index))
-            && status.pid.is_some_and(|pid| signal::is_dropped(pid, number)))
-        {
+        // A hook may have told it to end, by other means than a signal.
+        let is_in_the_way = if self.is_halted() { !has_hook } else { self.is_in_runs_way(index) };
+        if !(is_in_the_way && status.pid.is_some_and(|pid| signal::is_dropped(pid, number))) {
             container.signal(number).await;
             sleep_until(deadline.max(Instant::now() + LAST_CHANCE)).await;
         }

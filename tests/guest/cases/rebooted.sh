@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # After the reboot, the last writes of `writers.sh` are in the stores, and everything has come back.
 is $'started\nlast' cat /srv/session/session
-for file in nfs/inline/inline nfs/docs/{nfs,share} smb/docs/smb relayed/fuse pool/{unit,fstab}; do
+for file in nfs/inline/inline nfs/docs/{nfs,share} smb/docs/smb relayed/fuse pool/{unit,fstab,host}; do
   eventually is $'started\nlast\nstarted' cat "/srv/$file"
 done
 ready pod --all

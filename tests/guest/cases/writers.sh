@@ -9,7 +9,8 @@ writer() {
 }
 mkdir -p /srv/{nfs/{docs,inline},smb/docs,pool} /mnt/{unit,fstab,share}
 chown files: /srv/smb/docs
-systemctl enable --quiet --now mountlet
+echo 'ARGUMENTS=-- mergerfs -o minfreespace=1M /srv/pool {}' >/etc/mountlet/mnt-unit.conf
+systemctl enable --quiet --now mountlet mountlet-mount@mnt-unit
 {
   shares
   bindfs relayed Transparent
@@ -19,10 +20,10 @@ systemctl enable --quiet --now mountlet
   writer smb "$(of_mounter smb 'share: "files", path: "docs"' login)"
   writer fuse "$(of_mounter relayed)"
   writer scratch '{emptyDir: {}}'
+  writer host '{hostPath: {path: "/mnt/unit"}}'
   pod deaf 'exec sleep 1005' null null '{hostNetwork: false, terminationGracePeriodSeconds: 500}'
 } | mountlet apply -f - >/dev/null
 
-echo 'ARGUMENTS=-- mergerfs -o minfreespace=1M /srv/pool {}' >/etc/mountlet/mnt-unit.conf
 servers >/etc/mountlet/shares.yaml
 cat >>/etc/fstab <<'END'
 mergerfs\040-ominfreespace=1M\040/srv/pool\040{} /mnt/fstab mountlet defaults 0 0
@@ -40,14 +41,17 @@ KillMode=mixed
 WantedBy=multi-user.target
 END
 done
-systemctl enable --quiet --now mountlet-mount@mnt-unit {unit,fstab,share}-writer
+systemctl enable --quiet --now {unit,fstab,share}-writer
 
 # A run in a login session, all of whose processes are signalled together.
 { bindfs session Transparent && writer session "$(of_mounter session)"; } >session.yaml
 systemd-run --quiet --scope --property SendSIGHUP=yes --property After=systemd-user-sessions.service \
   mountlet run session.yaml &>session.log &
 
-for file in nfs/inline/inline nfs/docs/{nfs,share} smb/docs/smb relayed/fuse pool/{unit,fstab} session/session; do
+for file in nfs/inline/inline nfs/docs/{nfs,share} smb/docs/smb relayed/fuse pool/{unit,fstab,host} session/session; do
   eventually is started cat "/srv/$file"
 done
 ready pod/deaf pod/scratch
+# A shutdown must not depend on the service, nor on what systemd has only in memory.
+systemctl stop mountlet
+systemctl daemon-reload
