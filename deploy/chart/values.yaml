@@ -40,9 +40,11 @@ controller:
 mounters:
   ext4: {enabled: false}
   gocryptfs: {enabled: false}
+  nfs: {enabled: false}
   rclone: {enabled: false}
   restic: {enabled: false}
   s3: {enabled: false}
+  smb: {enabled: false}
   squashfs: {enabled: false}
   sshfs: {enabled: false}
 

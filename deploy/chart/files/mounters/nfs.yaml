@@ -1,0 +1,1 @@
+../../../../mounters/nfs/mounter.yaml

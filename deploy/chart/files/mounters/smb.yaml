@@ -1,0 +1,1 @@
+../../../../mounters/smb/mounter.yaml
