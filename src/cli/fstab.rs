@@ -159,7 +159,10 @@ fn add_to_utab(folder: &Path, options: &str) -> Result<()> {
 fn remove_from_utab(folder: &Path) -> Result<()> {
     let folder = standalone::resolve(folder)?;
     if !mountinfo::own()?.iter().any(|it| it.point == folder && it.fs_type != "autofs") {
-        Command::new("umount").args(ONLY_UTAB).arg(folder).output()?;
+        // `mount` may have added a line of its own, as it finds none with the source in fstab.
+        for _ in 0..2 {
+            Command::new("umount").args(ONLY_UTAB).arg(&folder).output()?;
+        }
     }
     Ok(())
 }
