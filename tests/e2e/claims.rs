@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{SWITCH, Serve, apply, switchable};
 use crate::mounter::{assert_nothing_is_left, once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{SWITCH, Serve, apply, switchable};
 use crate::sandbox::{eventually, mountlet, mountlet_with_input, sh};
 use crate::serve::{ctl, ready};
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{Serve, apply, await_event, await_ready};
 use crate::mounter::{once, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready};
 use crate::pods::{self, Host, Running, container, host_path, pod_with, run_command};
 use crate::sandbox::{Output, eventually, mountlet, sh};
 use crate::serve::{ctl, try_ctl};

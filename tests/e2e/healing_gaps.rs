@@ -5,12 +5,12 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::mounter::with_bindfs;
-use crate::mounter_fixtures::*;
-use crate::mounter_healing::{
+use crate::healing_fixtures::{
     SWITCH, Serve, apply, assert_heals_after_outage, await_event, await_ready, start_demanding,
     switchable,
 };
+use crate::mounter::with_bindfs;
+use crate::mounter_fixtures::*;
 use crate::pods::{self, claim, container, of_claim, pod_with};
 use crate::sandbox::{BUSYBOX, eventually, sandbox, sh};
 use crate::serve::{FOREVER, ctl, serve};

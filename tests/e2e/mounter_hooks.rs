@@ -5,9 +5,9 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::sandbox::{eventually, mountlet};
 use crate::serve::ctl;
 

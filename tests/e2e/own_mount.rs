@@ -5,9 +5,9 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::sandbox::{eventually, sh};
 use crate::serve::ctl;
 

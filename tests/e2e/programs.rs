@@ -8,10 +8,10 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{Serve, apply, await_ready, events};
 use crate::loads::{self, APP_IMAGE, Load, app_pod};
 use crate::mounter::{once, run, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_ready, events};
 use crate::sandbox::{Sandbox, eventually, peers, sh};
 use crate::serve::ctl;
 

@@ -9,12 +9,12 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::healing_fixtures::{
+    Serve, apply, await_event, await_ready, delete_mounter_pod, events, start_demanding, switchable,
+};
 use crate::loads::{self, APP_IMAGE, app_pod, close};
 use crate::mounter::with_bindfs;
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{
-    Serve, apply, await_event, await_ready, delete_mounter_pod, events, start_demanding, switchable,
-};
 use crate::sandbox::{Sandbox, eventually, sh};
 
 /// Calls `body` with an application that has the share `docs` at `/data`, and then deletes that.

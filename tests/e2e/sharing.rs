@@ -7,9 +7,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::claims::{claim, claimed, class, secret};
+use crate::healing_fixtures::{Serve, apply};
 use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply};
 use crate::mounter_hooks::cached;
 use crate::records::find;
 use crate::sandbox::{eventually, sh};

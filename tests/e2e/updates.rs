@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::claims::secret;
+use crate::healing_fixtures::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::mounter::{assert_nothing_is_left, with_bindfs};
 use crate::mounter_fixtures::*;
-use crate::mounter_healing::{Serve, apply, await_event, await_ready, delete_mounter_pod, events};
 use crate::mounter_hooks::cached;
 use crate::sandbox::{eventually, sh};
 use crate::serve::ctl;
