@@ -136,6 +136,9 @@ kinds!(
 );
 
 impl Kind {
+    /// The kinds that neither are nor make pods.
+    pub const NOT_RUN: &[Kind] = Self::ALL.split_at(Self::DaemonSet as usize).0;
+
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|kind| kind.name() == name)
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::events::Events;
 use crate::manifest::mounter::volumes::is_mounters;
@@ -24,6 +25,8 @@ pub const NO_GRACE: i64 = 0;
 pub struct ApiServer {
     pub store: Arc<Store>,
     pub events: Events,
+    /// Tells that the user has applied something that a pod or a volume may depend on.
+    pub corrected: watch::Sender<()>,
     is_closing: AtomicBool,
 }
 
@@ -36,7 +39,8 @@ pub enum Applied {
 
 impl ApiServer {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, events: Events::default(), is_closing: AtomicBool::new(false) }
+        let (events, corrected, is_closing) = Default::default();
+        Self { store, events, corrected, is_closing }
     }
 
     /// Notes that the node is being taken down, so that no pod is made or replaced.
@@ -71,7 +75,11 @@ impl ApiServer {
             if let Some(present) = self.store.object(&applied.key()) {
                 carry_over(&present, &mut object);
             }
+            let kind = object.kind();
             self.store.put(object, Some(applied))?;
+            if Kind::NOT_RUN.contains(&kind) {
+                self.corrected.send_replace(());
+            }
         }
         Ok(result)
     }

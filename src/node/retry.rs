@@ -1,5 +1,7 @@
 //! Repeating a step until it works, each time that what it lacked may have come.
 
+use std::collections::HashMap;
+use std::mem::discriminant;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,28 +44,16 @@ impl Retrier {
         doing: &str,
         mut attempt: impl FnMut() -> F,
     ) -> T {
-        const NOT_PODS: [Kind; 8] = [
-            Kind::ConfigMap,
-            Kind::Secret,
-            Kind::Endpoints,
-            Kind::CSIDriver,
-            Kind::Mounter,
-            Kind::StorageClass,
-            Kind::PersistentVolume,
-            Kind::PersistentVolumeClaim,
-        ];
         let (key, step) = &waiting.id;
-        let mut backoff = BACKOFF;
+        // A long wait for one thing must not delay the first retry after another.
+        let mut backoffs = HashMap::new();
         let mut watched: Option<PathWatch> = None;
         let (mut last_awaited, mut refusals) = (None, 0);
         loop {
-            let mut objects = self
-                .api
-                .store
-                .watch(&NOT_PODS)
-                .and(&self.reservations.changed)
-                .and(&self.drivers.changed);
-            let mut drivers = self.api.store.watch(&[]).and(&self.drivers.changed);
+            let watch = |kinds| self.api.store.watch(kinds).and(&self.drivers.changed);
+            let mut objects = watch(Kind::NOT_RUN).and(&self.reservations.changed);
+            // An attempt notes its progress in objects, and so would wake itself and its like.
+            let mut corrections = watch(&[]).and(&self.api.corrected);
             waiting.try_again();
             let mut running = pin!(attempt());
             let outcome = match tokio::time::timeout(NOTICEABLE, &mut running).await {
@@ -81,13 +71,14 @@ impl Retrier {
                 Err(error) => error,
             };
             let (mut awaited, message) = (Awaited::by(&error).cloned(), format!("{error:#}"));
+            let backoff = backoffs.entry(awaited.as_ref().map(discriminant)).or_insert(BACKOFF);
             refusals = if awaited == Some(Awaited::Correction) { refusals + 1 } else { 0 };
             if refusals > 0 && (refusals < REFUSALS_TO_BELIEVE || *step == Step::Undo) {
                 awaited = Some(Awaited::Retry);
             }
             let described = step.describe(&message);
             // Every pod with a new claim waits for it.
-            let is_fault = !matches!(awaited, Some(Awaited::Claim(_)));
+            let is_fault = !matches!(awaited, Some(Awaited::Claim(_) | Awaited::Progress));
             let is_new = self.api.events.record(key, is_fault, step.reason(), described.clone());
             // A node that is being taken down tells of every failure by itself.
             if is_new && awaited == Some(Awaited::Retry) && !self.api.is_closing() {
@@ -117,13 +108,9 @@ impl Retrier {
                 ) => {
                     objects.next().await;
                 }
-                Some(Awaited::Retry) => tokio::select! {
-                    () = backoff.sleep() => {}
-                    () = drivers.next() => {}
-                },
                 _ => tokio::select! {
                     () = backoff.sleep() => {}
-                    () = objects.next() => {}
+                    () = corrections.next() => {}
                     () = file_changed => {}
                 },
             }
