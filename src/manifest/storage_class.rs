@@ -6,21 +6,23 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, SecretReference};
 use k8s_openapi::api::storage::v1::StorageClass;
 
-use super::Resource;
 use super::validate::Format;
+use super::{Key, Resource};
 
 type Map = BTreeMap<String, String>;
 
 /// The start of the keys that Kubernetes gives a meaning, in parameters and attributes.
 pub const CSI_PREFIX: &str = "csi.storage.k8s.io/";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
-const SECRET_USES: [&str; 6] = [
-    "provisioner",
-    "controller-publish",
-    "node-stage",
-    "node-publish",
-    "controller-expand",
-    "node-expand",
+/// The calls that a class can name a Secret for, and the start of the keys that did so at first.
+const SECRET_USES: [(&str, Option<&str>); 7] = [
+    ("provisioner", Some("csiProvisioner")),
+    ("controller-publish", Some("csiControllerPublish")),
+    ("node-stage", Some("csiNodeStage")),
+    ("node-publish", Some("csiNodePublish")),
+    ("controller-expand", None),
+    ("node-expand", None),
+    ("controller-modify", None),
 ];
 
 /// A StorageClass's parameters, for one claim.
@@ -50,8 +52,8 @@ impl<'a> ClassSettings<'a> {
             };
             let secret_use =
                 own.strip_suffix("-secret-name").or(own.strip_suffix("-secret-namespace"));
-            let is_known =
-                own == "fstype" || secret_use.is_some_and(|name| SECRET_USES.contains(&name));
+            let is_known = ["fstype", "secret-name", "secret-namespace"].contains(&own)
+                || SECRET_USES.iter().any(|(known, _)| Some(*known) == secret_use);
             ensure!(
                 is_known,
                 "{} has the unknown parameter {key}; correct or remove it",
@@ -70,15 +72,26 @@ impl<'a> ClassSettings<'a> {
         Ok(parameters)
     }
 
+    /// Returns the Secret for one kind of call, or else the one for all.
     pub fn secret(&self, purpose: &str) -> Result<Option<SecretReference>> {
-        match ["name", "namespace"].map(|part| self.get(&format!("{purpose}-secret-{part}"))) {
-            [None, None] => Ok(None),
-            [Some(name), Some(namespace)] => Ok(Some(SecretReference {
-                name: Some(self.secret_name(name)?),
-                namespace: Some(self.secret_namespace(namespace)?),
-            })),
-            _ => bail!("{} needs both {purpose}-secret-name and -namespace", self.class.key()),
+        let prefixed = |start: &str| format!("{CSI_PREFIX}{start}secret-name");
+        let old = SECRET_USES.iter().find(|(known, _)| *known == purpose).and_then(|it| it.1);
+        let keys = [
+            Some(prefixed(&format!("{purpose}-"))),
+            old.map(|start| format!("{start}SecretName")),
+            Some(prefixed("")),
+        ];
+        for key in keys.into_iter().flatten() {
+            if let Some([name, namespace]) =
+                secret_templates(&self.class.key(), &self.class.parameters, &key)?
+            {
+                return Ok(Some(SecretReference {
+                    name: Some(self.secret_name(name)?),
+                    namespace: Some(self.secret_namespace(namespace)?),
+                }));
+            }
         }
+        Ok(None)
     }
 
     fn secret_name(&self, template: &str) -> Result<String> {
@@ -113,5 +126,48 @@ impl<'a> ClassSettings<'a> {
         template
             .replace("${pv.name}", self.volume_name)
             .replace("${pvc.namespace}", self.claim.namespace())
+    }
+}
+
+/// Returns what a class gives for the name of a Secret, under `name_key`, and for its namespace.
+pub(super) fn secret_templates<'a>(
+    class: &Key,
+    parameters: &'a Option<Map>,
+    name_key: &str,
+) -> Result<Option<[&'a String; 2]>> {
+    let keys = [name_key.to_owned(), format!("{name_key}space")];
+    match keys.each_ref().map(|key| parameters.as_ref()?.get(key)) {
+        [None, None] => Ok(None),
+        [Some(name), Some(namespace)] => Ok(Some([name, namespace])),
+        _ => bail!("{class} needs both {} and {}", keys[0], keys[1]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_without_a_secret_of_its_own_gets_the_one_for_all() {
+        let parameters = [
+            ("csi.storage.k8s.io/secret-name", "all-${pv.name}"),
+            ("csi.storage.k8s.io/secret-namespace", "a"),
+            ("csi.storage.k8s.io/controller-modify-secret-name", "modify"),
+            ("csi.storage.k8s.io/controller-modify-secret-namespace", "b"),
+            ("csi.storage.k8s.io/node-expand-secret-name", "half"),
+            ("csiNodeStageSecretName", "old"),
+            ("csiNodeStageSecretNamespace", "c"),
+        ];
+        let parameters = Some(parameters.map(|(key, value)| (key.into(), value.into())).into());
+        let class = StorageClass { parameters, ..Default::default() };
+        let settings =
+            ClassSettings { class: &class, claim: &Default::default(), volume_name: "v" };
+        let name = |purpose| settings.secret(purpose).unwrap().unwrap().name.unwrap();
+        assert_eq!(
+            ["provisioner", "controller-modify", "node-stage"].map(name),
+            ["all-v", "modify", "old"]
+        );
+        assert!(settings.secret("node-expand").unwrap_err().to_string().contains("needs both"));
+        assert!(settings.parameters(false).unwrap().keys().all(|key| key.starts_with("csiNode")));
     }
 }
