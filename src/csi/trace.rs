@@ -4,7 +4,7 @@ use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -22,11 +22,18 @@ pub struct Trace {
     path: PathBuf,
     /// The file, or `None` once a write has failed.
     file: Arc<Mutex<Option<File>>>,
+    node: Option<String>,
+    /// Empty until the driver has told its name.
+    driver: Arc<OnceLock<String>>,
 }
 
 #[derive(Serialize)]
-struct Line {
+struct Line<'a> {
     time: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    driver: Option<&'a String>,
     method: &'static str,
     request: Value,
     #[serde(flatten)]
@@ -53,7 +60,14 @@ impl Trace {
             Ok(file)
         };
         let file = open().with_context(|| format!("cannot create the trace {}", path.display()))?;
-        Ok(Self { path: path.to_owned(), file: Arc::new(Mutex::new(Some(file))) })
+        let file = Arc::new(Mutex::new(Some(file)));
+        Ok(Self { path: path.to_owned(), file, node: None, driver: Arc::default() })
+    }
+
+    /// Returns the trace for the calls to one driver on one node.
+    pub fn of(&self, node: Option<&str>, driver: Option<&str>) -> Self {
+        let driver = driver.map_or_else(OnceLock::new, |name| name.to_owned().into());
+        Self { node: node.map(String::from), driver: Arc::new(driver), ..self.clone() }
     }
 
     /// Writes one call to the trace. A trace that cannot be written ends with a warning, and fails
@@ -69,6 +83,9 @@ impl Trace {
             Ok(response) => {
                 let mut response = wire::masked(response);
                 redactor(request).mask_json(&mut response);
+                if R::PATH == wire::GetPluginInfoRequest::PATH {
+                    self.driver.get_or_init(|| response["name"].as_str().unwrap_or("").to_owned());
+                }
                 Outcome::Response(response)
             }
             Err(error) => Outcome::Error {
@@ -78,6 +95,8 @@ impl Trace {
         };
         let line = Line {
             time: humantime::format_rfc3339_micros(start).to_string(),
+            node: self.node.as_deref(),
+            driver: self.driver.get(),
             method: R::PATH,
             request: wire::masked(request),
             outcome,

@@ -126,7 +126,7 @@ async fn register(providers: &Providers, node: &VolumeContext, socket: &Path) ->
 pub async fn add_external(drivers: &Drivers, nodes: &Nodes, sockets: &[PathBuf]) -> Result<()> {
     for socket in sockets {
         let add = async {
-            let name = drivers.identify(socket).await?;
+            let name = drivers.identify(nodes.iter().next().map(LocalNode::name), socket).await?;
             for node in nodes.iter() {
                 drivers.register(node.name(), &name, socket.clone(), None).await?;
             }

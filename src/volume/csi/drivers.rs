@@ -102,9 +102,13 @@ impl Drivers {
         Self { trace, ..Self::default() }
     }
 
+    fn client(&self, socket: PathBuf, node: Option<&str>, driver: Option<&str>) -> Client {
+        Client::new(socket, self.trace.as_ref().map(|trace| trace.of(node, driver)))
+    }
+
     /// Asks the driver behind `endpoint` for its name.
-    pub async fn identify(&self, endpoint: &Path) -> Result<String> {
-        let client = Client::new(endpoint.to_owned(), self.trace.clone());
+    pub async fn identify(&self, node: Option<&str>, endpoint: &Path) -> Result<String> {
+        let client = self.client(endpoint.to_owned(), node, None);
         Ok(client.call(wire::GetPluginInfoRequest {}, Duration::from_secs(10)).await?.name)
     }
 
@@ -116,7 +120,7 @@ impl Drivers {
         endpoint: PathBuf,
         registration: Option<PathBuf>,
     ) -> Result<()> {
-        let client = Client::new(endpoint, self.trace.clone());
+        let client = self.client(endpoint, Some(node), Some(name));
         let info = client.call(wire::NodeGetInfoRequest {}, NODE_TIMEOUT).await?;
         let capabilities = client.call(wire::NodeGetCapabilitiesRequest {}, NODE_TIMEOUT).await?;
         let topology = info.accessible_topology.unwrap_or_default().segments;
@@ -142,7 +146,7 @@ impl Drivers {
             node_id: node.to_owned(),
             topology: Map::new(),
             registration: Some(endpoint.clone()),
-            client: Client::new(endpoint, self.trace.clone()).without_grace(),
+            client: self.client(endpoint, Some(node), Some(name)).without_grace(),
             capabilities: offered.iter().copied().collect(),
         };
         self.registered.lock().insert((node.to_owned(), name.to_owned()), Arc::new(driver));
@@ -179,14 +183,19 @@ impl Drivers {
         if known.iter().map(|each| &each.sidecar).eq(&sidecars) {
             return;
         }
-        let keep_or_add = |sidecar: Sidecar| {
-            known.iter().find(|each| each.sidecar == sidecar).cloned().unwrap_or_else(|| {
-                let client =
-                    sidecar.socket.clone().map(|socket| Client::new(socket, self.trace.clone()));
+        let earlier = std::mem::take(&mut *known);
+        for sidecar in sidecars {
+            let kept = earlier.iter().find(|each| each.sidecar == sidecar).cloned();
+            let entry = kept.unwrap_or_else(|| {
+                // One client keeps the calls for a volume in order, whichever sidecar's they are.
+                let beside = known.iter().find(|each| each.sidecar.socket == sidecar.socket);
+                let new = |socket| self.client(socket, sidecar.node.as_deref(), None);
+                let client = beside.and_then(|each| each.client.clone());
+                let client = client.or_else(|| sidecar.socket.clone().map(new));
                 Arc::new(KnownSidecar { sidecar, client, driver: OnceLock::new() })
-            })
-        };
-        *known = sidecars.into_iter().map(keep_or_add).collect();
+            });
+            known.push(entry);
+        }
         self.changed.send_replace(());
     }
 
