@@ -16,7 +16,7 @@ pub enum Awaited {
     Path { node_path: PathBuf, real: PathBuf },
     /// A CSI driver to register: the one of this name, or any that brings topology labels.
     Driver(Option<String>),
-    /// A claim to be bound, which has a wait of its own.
+    /// A claim or a snapshot to get further, which has a wait of its own.
     Claim(Key),
     /// A driver's controller to listen on its socket, if it is known where that will be.
     Controller(Option<PathBuf>),

@@ -1,14 +1,19 @@
 //! Reading what a driver offers. Capabilities that mountlet does not know are passed over.
 
 use super::wire::{
-    ControllerCapability, ControllerGetCapabilitiesResponse, GetPluginCapabilitiesResponse,
-    NodeCapability, NodeGetCapabilitiesResponse, PluginCapability,
+    ControllerCapability, ControllerGetCapabilitiesResponse, Expansion,
+    GetPluginCapabilitiesResponse, NodeCapability, NodeGetCapabilitiesResponse, PluginCapability,
 };
 
 impl GetPluginCapabilitiesResponse {
     pub fn has(&self, wanted: PluginCapability) -> bool {
         let mut offered = self.capabilities.iter().flat_map(|entry| &entry.service);
         offered.any(|service| service.r#type() == wanted)
+    }
+
+    pub fn expands(&self, wanted: Expansion) -> bool {
+        let mut offered = self.capabilities.iter().flat_map(|entry| &entry.volume_expansion);
+        offered.any(|expansion| expansion.r#type() == wanted)
     }
 }
 

@@ -71,7 +71,10 @@ impl MounterService {
                 Ok(wire::GetPluginInfoResponse { name, vendor_version, ..Default::default() })
             })
             .on(|_, _: wire::GetPluginCapabilitiesRequest| async {
-                Ok(wire::GetPluginCapabilitiesResponse::of_a_controller_that_expands_online())
+                Ok(wire::GetPluginCapabilitiesResponse::from_iter([
+                    wire::PluginCapability::ControllerService,
+                ])
+                .with_expansion(wire::Expansion::Online))
             })
             .on(|_, _: wire::ControllerGetCapabilitiesRequest| async {
                 use ControllerCapability::{CreateDeleteVolume, ExpandVolume};

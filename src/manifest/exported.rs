@@ -56,8 +56,15 @@ impl Dropped {
     /// Removes the status and the metadata that a cluster set. This goes before decoding, since a
     /// newer cluster's status has unknown fields. Returns whether the object came out of a cluster.
     pub fn strip_tree(&mut self, tree: &mut Node, kind: &str) -> bool {
-        let has_status =
-            !matches!(kind, "ConfigMap" | "Secret" | "Endpoints" | "CSIDriver" | "StorageClass");
+        let has_status = !matches!(
+            kind,
+            "ConfigMap"
+                | "Secret"
+                | "Endpoints"
+                | "CSIDriver"
+                | "StorageClass"
+                | "VolumeSnapshotClass"
+        );
         let mut is_exported = tree.get("metadata").and_then(|it| it.string("uid")).is_some();
         let Some(entries) = tree.entries_mut() else { return false };
         if has_status && entries.remove("status").is_some_and(|status| !status.is_blank()) {
@@ -94,6 +101,11 @@ impl Dropped {
                     self.note("claimRef.uid", claim.uid.take().is_some());
                     claim.resource_version = None;
                 }
+            }
+            Object::VolumeSnapshotContent(content) => {
+                let snapshot = &mut Arc::make_mut(content).spec.volume_snapshot_ref;
+                self.note("volumeSnapshotRef.uid", snapshot.uid.take().is_some());
+                snapshot.resource_version = None;
             }
             _ => {}
         }

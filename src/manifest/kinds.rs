@@ -1,8 +1,8 @@
 //! Tells a slip in `kind` or `apiVersion` from a kind that mountlet has no use for.
 
-use super::Kind;
 use super::field::Field;
 use super::problem::closest;
+use super::{Kind, snapshot};
 
 /// Every kind that Kubernetes serves in these groups, beside those of [`Kind`].
 const OTHER_KINDS: &[(&str, &[&str])] = &[
@@ -59,6 +59,10 @@ pub fn api_version_of(kind: &str) -> Option<&'static str> {
 /// built-in kind, but its group is a domain of its own.
 pub fn is_meant_as(api_version: &str, known: &str) -> bool {
     let (group, known_group) = (group_of(api_version), group_of(known));
+    // Drivers still ship the early versions of these, which only a cluster's own CRDs can judge.
+    if group == snapshot::GROUP && (api_version.contains("beta") || api_version.contains("alpha")) {
+        return false;
+    }
     !api_version.contains('.') || strsim::osa_distance(group, known_group) <= 2
 }
 

@@ -19,6 +19,7 @@ mod propagation;
 mod quantity;
 pub mod selector;
 mod sidecar;
+pub mod snapshot;
 mod storage_class;
 #[cfg(test)]
 mod tests;
@@ -30,7 +31,7 @@ mod workload;
 pub use admit::generate_name;
 pub use defaults::pod_spec as default_pod;
 pub use load::{Document, Manifests, load};
-pub use object::{Key, Kind, Object, Resource};
+pub use object::{Key, Kind, Object, Resource, STORAGE};
 pub use problem::Problem;
 pub use propagation::Propagation;
 pub use quantity::Quantity;

@@ -13,6 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 use super::mounter::Mounter;
+use super::snapshot::{VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent};
 
 /// One of the types in [`Object`].
 pub trait Resource: k8s_openapi::Metadata<Ty = ObjectMeta> + Clone + Into<Object> {
@@ -31,6 +32,10 @@ pub trait Resource: k8s_openapi::Metadata<Ty = ObjectMeta> + Clone + Into<Object
 
     fn uid(&self) -> &str {
         self.metadata().uid.as_deref().unwrap_or_default()
+    }
+
+    fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata().annotations.as_ref()?.get(key).map(String::as_str)
     }
 
     fn key(&self) -> Key {
@@ -128,12 +133,23 @@ kinds!(
     StorageClass,
     PersistentVolume,
     PersistentVolumeClaim,
+    VolumeSnapshotClass,
+    VolumeSnapshotContent,
+    VolumeSnapshot,
     DaemonSet,
     Deployment,
     StatefulSet,
     Job,
     Pod
 );
+
+/// The kinds that stand for data. A named run keeps them, and their deletion takes work.
+pub const STORAGE: [Kind; 4] = [
+    Kind::PersistentVolume,
+    Kind::PersistentVolumeClaim,
+    Kind::VolumeSnapshot,
+    Kind::VolumeSnapshotContent,
+];
 
 impl Kind {
     /// The kinds that neither are nor make pods.
@@ -146,7 +162,12 @@ impl Kind {
     pub fn is_namespaced(self) -> bool {
         !matches!(
             self,
-            Self::CSIDriver | Self::Mounter | Self::StorageClass | Self::PersistentVolume
+            Self::CSIDriver
+                | Self::Mounter
+                | Self::StorageClass
+                | Self::PersistentVolume
+                | Self::VolumeSnapshotClass
+                | Self::VolumeSnapshotContent
         )
     }
 }

@@ -52,6 +52,11 @@ impl Quantity {
         Self::parse(&quantity.0).unwrap_or_default()
     }
 
+    /// Converts a driver's size, so that it is shown as in `1Gi` where it can be.
+    pub fn of_bytes(bytes: i64) -> Self {
+        Self { nanos: i128::from(bytes) * UNIT, notation: Notation::Binary }
+    }
+
     /// Returns the amount in whole units. It rounds away from zero, and saturates.
     pub fn value(self) -> i64 {
         self.count(UNIT)
@@ -101,6 +106,12 @@ fn round_up(digits: &str, factor: u128, exponent: i64) -> i128 {
 }
 
 /// Writes the canonical spelling: no fraction, and the largest suffix that loses nothing.
+impl From<Quantity> for resource::Quantity {
+    fn from(quantity: Quantity) -> Self {
+        Self(quantity.to_string())
+    }
+}
+
 impl fmt::Display for Quantity {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = |mut number: i128, base: i128, suffixes: &[&str]| {

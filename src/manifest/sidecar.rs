@@ -6,7 +6,9 @@ use k8s_openapi::api::core::v1::Container;
 pub enum SidecarKind {
     Provisioner,
     Attacher,
-    /// Another controller, such as the resizer.
+    Resizer,
+    Snapshotter,
+    /// Another controller, such as a health monitor.
     OtherController,
     Registrar,
     LivenessProbe,
@@ -16,8 +18,8 @@ pub enum SidecarKind {
 const CONTROLLERS: [(&str, SidecarKind); 8] = [
     ("provisioner", SidecarKind::Provisioner),
     ("attacher", SidecarKind::Attacher),
-    ("resizer", SidecarKind::OtherController),
-    ("snapshotter", SidecarKind::OtherController),
+    ("resizer", SidecarKind::Resizer),
+    ("snapshotter", SidecarKind::Snapshotter),
     ("snapshot-controller", SidecarKind::OtherController),
     ("health-monitor-controller", SidecarKind::OtherController),
     ("health-monitor-agent", SidecarKind::OtherController),
@@ -43,7 +45,7 @@ impl SidecarKind {
 
     /// Tells whether it needs an API server.
     pub fn is_controller(self) -> bool {
-        matches!(self, Self::Provisioner | Self::Attacher | Self::OtherController)
+        !matches!(self, Self::Registrar | Self::LivenessProbe)
     }
 }
 
@@ -57,7 +59,7 @@ mod tests {
         for (image, kind) in [
             ("registry.k8s.io/sig-storage/csi-provisioner:v5.2.0", Some(Provisioner)),
             ("mirror.example:5000/a/b/csi-attacher@sha256:00", Some(Attacher)),
-            ("public.ecr.aws/eks-distro/kubernetes-csi/external-resizer:v1", Some(OtherController)),
+            ("public.ecr.aws/eks-distro/kubernetes-csi/external-resizer:v1", Some(Resizer)),
             ("csi-external-health-monitor-controller", Some(OtherController)),
             ("snapshot-controller:v8", Some(OtherController)),
             ("csi-node-driver-registrar", Some(Registrar)),

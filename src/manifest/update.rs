@@ -11,7 +11,10 @@ pub fn check_update(old: &Object, new: &Object) -> Result<()> {
     let key = new.key();
     let (old, new) = (serde_json::to_value(old)?, serde_json::to_value(new)?);
     if let Some((field, rule)) = forbidden_change(kind, &old, &new) {
-        if kind == Kind::PersistentVolumeClaim {
+        if matches!(
+            kind,
+            Kind::PersistentVolumeClaim | Kind::VolumeSnapshot | Kind::VolumeSnapshotContent
+        ) {
             bail!(
                 "{key}: {field}: {rule}; give it another name, as deleting it may delete its data"
             );
@@ -42,7 +45,9 @@ fn forbidden_change(kind: Kind, old: &Value, new: &Value) -> Option<(String, &'s
         Some((field, "cannot be changed, as the object is marked immutable"))
     };
     match kind {
-        Kind::Endpoints | Kind::Mounter => None,
+        Kind::Endpoints | Kind::Mounter | Kind::VolumeSnapshotClass => None,
+        Kind::VolumeSnapshot => fixed(&["spec.source"]),
+        Kind::VolumeSnapshotContent => fixed(&["spec.source", "spec.driver"]),
         Kind::ConfigMap => sealed(),
         Kind::Secret => fixed(&["type"]).or_else(sealed),
         Kind::CSIDriver => fixed(&["spec.attachRequired", "spec.volumeLifecycleModes"]),

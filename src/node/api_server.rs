@@ -9,15 +9,16 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::events::Events;
-use crate::manifest::mounter::volumes::is_mounters;
-use crate::manifest::{self, Key, Kind, Object};
+use super::object::{granted_size, has_driver};
+use crate::manifest::{self, Key, Kind, Object, STORAGE};
 use crate::store::{self, Store};
+use crate::volume::requested_size;
 
 pub const WORKLOADS: [Kind; 4] = [Kind::DaemonSet, Kind::Deployment, Kind::StatefulSet, Kind::Job];
 
-/// The deletion of a claim's folder may need these, so they go only after it. Until then they can
-/// be corrected.
-const KEPT_FOR_CLAIMS: [Kind; 2] = [Kind::Mounter, Kind::Secret];
+/// The deletion of a volume or a snapshot may need these, so they go only after it. Until then they
+/// can be corrected.
+pub const KEPT_FOR_CLAIMS: [Kind; 2] = [Kind::Mounter, Kind::Secret];
 
 /// The grace period, in seconds, of a deletion that waits for nothing.
 pub const NO_GRACE: i64 = 0;
@@ -62,7 +63,9 @@ impl ApiServer {
             bail!("{key} is being deleted; apply it again when it is gone");
         }
         let last = self.store.applied(&key);
-        manifest::check_update(last.as_ref().unwrap_or(&present), object)?;
+        let mut base = last.clone().unwrap_or_else(|| present.clone());
+        withdraw_request(&mut base, &present);
+        manifest::check_update(&base, object)?;
         let is_same = last.as_ref() == Some(object) && !is_deleted;
         Ok(if is_same { Applied::Unchanged } else { Applied::Configured })
     }
@@ -87,10 +90,10 @@ impl ApiServer {
     /// Marks an object that has something to wind up, and removes any other at once. `grace`
     /// can shorten a pod's time to stop.
     pub fn delete(&self, key: &Key, grace: Option<i64>) -> Result<()> {
-        let has_work =
-            [Kind::Pod, Kind::PersistentVolumeClaim, Kind::PersistentVolume].contains(&key.kind);
+        let has_work = key.kind == Kind::Pod || STORAGE.contains(&key.kind);
         let may_be_needed = KEPT_FOR_CLAIMS.contains(&key.kind)
-            && self.store.list::<PersistentVolume>().iter().any(|it| is_mounters(it));
+            && (self.store.list::<PersistentVolume>().iter().any(|it| has_driver(it))
+                || !self.store.objects(Kind::VolumeSnapshotContent).is_empty());
         if !has_work && !may_be_needed && !WORKLOADS.contains(&key.kind) {
             return self.forget(key);
         }
@@ -110,6 +113,19 @@ impl ApiServer {
     }
 }
 
+/// Lowers a claim's request to what its volume has, as an expansion that has not happened can be
+/// called off.
+fn withdraw_request(applied: &mut Object, present: &Object) {
+    if let (Object::PersistentVolumeClaim(claim), Object::PersistentVolumeClaim(present)) =
+        (applied, present)
+        && let Some(size) = granted_size(present).filter(|&size| Some(size) < requested_size(claim))
+    {
+        let resources =
+            Arc::make_mut(claim).spec.get_or_insert_default().resources.get_or_insert_default();
+        resources.requests.get_or_insert_default().insert("storage".into(), size.into());
+    }
+}
+
 /// Keeps what mountlet filled in when an object is applied again.
 fn carry_over(present: &Object, next: &mut Object) {
     let (old, new) = (present.metadata(), next.metadata_mut());
@@ -120,10 +136,7 @@ fn carry_over(present: &Object, next: &mut Object) {
     let is_own =
         |key: &&String| key.starts_with("mountlet.dev/") || key.contains(".kubernetes.io/");
     for (key, value) in old.annotations.iter().flatten().filter(|(key, _)| is_own(key)) {
-        if matches!(
-            present,
-            Object::PersistentVolume(_) | Object::PersistentVolumeClaim(_) | Object::Job(_)
-        ) {
+        if STORAGE.contains(&present.kind()) || present.kind() == Kind::Job {
             new.annotations.get_or_insert_default().entry(key.clone()).or_insert(value.clone());
         }
     }
@@ -152,6 +165,19 @@ fn carry_over(present: &Object, next: &mut Object) {
                 .filter(|claim| claim.uid.is_some());
             let spec = new.spec.get_or_insert_default();
             spec.claim_ref = bound.or(spec.claim_ref.take());
+        }
+        (Object::VolumeSnapshot(old), Object::VolumeSnapshot(new)) => {
+            let new = Arc::make_mut(new);
+            new.status.clone_from(&old.status);
+            let class = &mut new.spec.volume_snapshot_class_name;
+            *class = class.take().or(old.spec.volume_snapshot_class_name.clone());
+        }
+        (Object::VolumeSnapshotContent(old), Object::VolumeSnapshotContent(new)) => {
+            let new = Arc::make_mut(new);
+            new.status.clone_from(&old.status);
+            if old.spec.volume_snapshot_ref.uid.is_some() {
+                new.spec.volume_snapshot_ref.clone_from(&old.spec.volume_snapshot_ref);
+            }
         }
         (Object::Job(old), Object::Job(new)) => Arc::make_mut(new).status.clone_from(&old.status),
         _ => {}

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
 use crate::linux::{mount, remove};
-use crate::manifest::Kind;
+use crate::manifest::{Kind, STORAGE};
 use crate::state::{self, Keep, Root};
 use crate::store;
 
@@ -145,7 +145,7 @@ impl Folder {
     pub fn objects(&self) -> store::Folders {
         let on_disk: fn(Kind) -> bool = match self.lifetime {
             NodeLifetime::Lasting => |_| true,
-            _ => |kind| matches!(kind, Kind::PersistentVolume | Kind::PersistentVolumeClaim),
+            _ => |kind| STORAGE.contains(&kind),
         };
         store::Folders {
             disk: self.dir.join("objects"),

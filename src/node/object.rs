@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
-use crate::manifest::Resource;
+use crate::manifest::{Quantity, Resource};
+
+/// The state of a claim whose volume the controller has expanded, and no node yet.
+pub const NODE_STEP_IS_DUE: &str = "NodeResizePending";
 
 /// Returns the uid of the object that made this one.
 pub fn owner_of(resource: &impl Resource) -> Option<&str> {
@@ -47,4 +50,18 @@ pub fn remaining(start: &Time, period: Duration) -> Duration {
 /// Tells whether a CSI driver has a say in a volume's release.
 pub fn has_driver(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some())
+}
+
+/// Returns the size that the controller has given a bound claim's volume.
+pub fn granted_size(claim: &Claim) -> Option<Quantity> {
+    let capacity = || claim.status.as_ref()?.capacity.as_ref()?.get("storage").map(Quantity::of);
+    size_due_on_node(claim).or_else(capacity)
+}
+
+/// Returns the size that a node has yet to expand the claim's volume to.
+pub fn size_due_on_node(claim: &Claim) -> Option<Quantity> {
+    let status = claim.status.as_ref()?;
+    let state = status.allocated_resource_statuses.as_ref()?.get("storage")?;
+    let size = status.allocated_resources.as_ref()?.get("storage")?;
+    (state == NODE_STEP_IS_DUE).then(|| Quantity::of(size))
 }

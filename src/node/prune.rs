@@ -169,7 +169,9 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
     let is_setting = |object: &Object| settings.contains(&object.kind());
     let has = |is_it: &dyn Fn(&Object) -> bool| objects.iter().any(is_it);
     let volumes = engine.api().store.list::<PersistentVolume>();
-    let needs_driver = has(&is_driver) && volumes.iter().any(|volume| has_driver(volume));
+    let has_snapshots = !engine.api().store.objects(Kind::VolumeSnapshotContent).is_empty();
+    let needs_driver =
+        has(&is_driver) && (has_snapshots || volumes.iter().any(|volume| has_driver(volume)));
     let needs_mounter = has(&|it| it.kind() == Kind::Mounter)
         && volumes.iter().any(|volume| goes_with_its_claim(volume));
     if !needs_driver && !needs_mounter {

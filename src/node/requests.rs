@@ -22,7 +22,7 @@ use super::{claims, mounter_pods};
 use crate::linux::cgroup_lock;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
-use crate::manifest::{Key, Kind, Object, Resource};
+use crate::manifest::{Key, Kind, Object, Resource, STORAGE};
 use crate::volume::{containers, spec_of};
 
 pub struct RequestHandler {
@@ -66,7 +66,7 @@ impl RequestHandler {
                 if !dry_run && objects.iter().any(|object| object.kind() == Kind::Pod) {
                     cgroup_lock::warm();
                 }
-                let foreseen = objects.iter().map(|object| self.check_apply(object));
+                let foreseen = objects.iter().map(|object| self.check_apply(object, &objects));
                 let foreseen = foreseen.collect::<Result<Vec<_>>>()?;
                 let applied = objects.into_iter().map(|object| self.api.apply(object));
                 to_value(if dry_run { foreseen } else { applied.collect::<Result<_>>()? })?
@@ -85,9 +85,9 @@ impl RequestHandler {
         })
     }
 
-    fn check_apply(&self, object: &Object) -> Result<Applied> {
+    fn check_apply(&self, object: &Object, beside: &[Object]) -> Result<Applied> {
         let applied = self.api.check_apply(object)?;
-        claims::check_growth(&self.api.store, object)?;
+        claims::expansion::check_growth(&self.api.store, object, beside)?;
         Ok(applied)
     }
 
@@ -168,9 +168,7 @@ impl RequestHandler {
         };
         let mut own = Vec::from_iter(objects.iter().filter(|object| !goes_with_consumer(object)));
         // No `apply` undoes their deletion. If this is cut off, it must not leave them their users.
-        let is_storage =
-            |kind| matches!(kind, Kind::PersistentVolumeClaim | Kind::PersistentVolume);
-        own.sort_by_key(|object| is_storage(object.key().kind));
+        own.sort_by_key(|object| STORAGE.contains(&object.kind()));
         own.iter().try_for_each(|object| self.api.delete(&object.key(), grace))
     }
 

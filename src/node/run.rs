@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use futures_util::FutureExt;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim as Claim, Pod};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::api_server::NO_GRACE;
+use super::claims::expansion;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
 use super::forecast::Forecast;
@@ -26,7 +27,8 @@ use super::waits::Step;
 use super::{prune, sidecar, workloads};
 use crate::linux::signal::Interrupts;
 use crate::linux::systemd;
-use crate::manifest::{Key, Kind, Object, Resource};
+use crate::manifest::snapshot::VolumeSnapshot;
+use crate::manifest::{Key, Kind, Object, Resource, STORAGE};
 use crate::pending::Awaited;
 use crate::report;
 use crate::state::Root;
@@ -143,7 +145,7 @@ async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken
     let forecast = engine.forecast();
     announce(run);
     for object in &run.objects {
-        super::claims::check_growth(&engine.api().store, object)?;
+        expansion::check_growth(&engine.api().store, object, &run.objects)?;
         engine.api().apply(object.clone())?;
     }
     engine.start().await?;
@@ -161,12 +163,43 @@ async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken
             ended.is_none()
         });
         if ends_by_itself && unfinished.is_empty() {
+            await_storage(forecast, run.start_timeout).await;
             return Ok(code);
         }
         let due = review_waits(forecast, &mut stalls, run, ends_by_itself)?;
         tokio::select! {
             () = changes.next_before(due) => {}
             () = reader_gone.cancelled() => return Ok(128 + libc::SIGPIPE as u8),
+        }
+    }
+}
+
+/// Waits for the snapshots and expansions that are under way, and warns of those that do not come.
+async fn await_storage(forecast: &Forecast, patience: Duration) {
+    let Forecast { store, waits, drivers, .. } = forecast;
+    let mut changes = store.watch(&STORAGE).and(&waits.changed).and(&drivers.changed);
+    let (mut stalls, mut given_up) = (StallDetector::default(), Vec::new());
+    loop {
+        let snapshots = store.list::<VolumeSnapshot>().into_iter().filter(|it| !it.is_ready());
+        let claims = store.list::<Claim>().into_iter().filter(|it| expansion::is_due(store, it));
+        let mut open =
+            Vec::from_iter(snapshots.map(|it| it.key()).chain(claims.map(|it| it.key())));
+        open.retain(|key| !given_up.contains(key));
+        let mut all = waits.all();
+        all.retain(|(key, ..)| open.contains(key));
+        let (stalled, due) = stalls.detect(forecast, all, patience);
+        if open.is_empty() {
+            return;
+        }
+        for Stall { key, wait, .. } in &stalled {
+            report::warning(format_args!(
+                "{key} is not done at the end of the run: {}",
+                wait.message
+            ));
+            given_up.push(key.clone());
+        }
+        if stalled.is_empty() {
+            changes.next_before(due).await;
         }
     }
 }
@@ -191,7 +224,7 @@ fn announce(run: &Run) {
         Object::StatefulSet(set) => {
             set.spec.as_ref().is_some_and(|spec| spec.volume_claim_templates.is_some())
         }
-        other => other.kind() == Kind::PersistentVolumeClaim,
+        other => matches!(other.kind(), Kind::PersistentVolumeClaim | Kind::VolumeSnapshot),
     };
     if run.name.is_none() && run.objects.iter().any(makes_claims) {
         report::notice(

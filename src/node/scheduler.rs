@@ -11,6 +11,7 @@ use super::network::NetworkMode;
 use super::object::{is_deleting, owner_of};
 use super::reservations::{Holder, Reservations, Reserved};
 use super::template;
+use super::waits::{Step, Wait, Waits};
 use crate::manifest::{Key, Kind, Object, Resource, selector};
 use crate::pending::Awaited;
 use crate::store::Store;
@@ -20,6 +21,9 @@ pub struct Scheduler {
     pub store: Arc<Store>,
     pub nodes: Nodes,
     pub reservations: Arc<Reservations>,
+    /// The waits of claims, if a pod starts only after their expansion has been tried. In a run it
+    /// has no later chance of the larger volume.
+    pub expansions: Option<Arc<Waits>>,
 }
 
 impl Scheduler {
@@ -35,6 +39,9 @@ impl Scheduler {
             // An early binding can tie the pod to a node.
             if !claims::is_bound(&claim) && !claims::waits_for_pod(&self.store, &claim) {
                 bail!(claims::not_bound(&claim));
+            }
+            if self.is_about_to_grow(&claim) {
+                bail!(Awaited::Claim(key.clone()).because(format!("{key} is being expanded")));
             }
             claims.push(claim);
         }
@@ -57,6 +64,20 @@ impl Scheduler {
         }
         self.reserve(pod, node);
         Ok(node)
+    }
+
+    fn is_about_to_grow(&self, claim: &PersistentVolumeClaim) -> bool {
+        let has_failed = |(_, wait): &(Step, Wait)| {
+            wait.failed
+                && !matches!(
+                    wait.awaited,
+                    Some(Awaited::Driver(_) | Awaited::Controller(_) | Awaited::Progress)
+                )
+        };
+        self.expansions.as_ref().is_some_and(|waits| {
+            claims::expansion::is_due(&self.store, claim)
+                && !waits.of(&claim.key()).iter().any(has_failed)
+        })
     }
 
     /// Reserves a pod's claims and host ports.

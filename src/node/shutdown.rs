@@ -1,6 +1,6 @@
 //! Taking everything down, in the order of who needs whom.
 //!
-//! Consumers stop and are unpublished, then their claims are released, and only then do the pods
+//! Consumers stop and are unpublished, then their snapshots and claims are released, and only then do the pods
 //! that provided their volumes stop.
 
 use std::cell::LazyCell;
@@ -14,14 +14,15 @@ use tokio::time::Instant;
 
 use super::abilities::mounter_consumers;
 use super::api_server::{ApiServer, NO_GRACE};
-use super::claims::folders;
+use super::claims::{folders, snapshots};
 use super::forecast::Forecast;
 use super::object::{is_deleting, is_mounter_pod};
 use super::reservations::Reservations;
 use super::stalls::{Stall, StallDetector};
 use super::teardown_order::{StopOrder, TeardownOrder};
 use super::waits::{Step, Waits};
-use crate::manifest::{Key, Kind, Resource};
+use crate::manifest::snapshot::VolumeSnapshot;
+use crate::manifest::{Key, Kind, Resource, STORAGE};
 use crate::mounter::Settings;
 use crate::pending::Awaited;
 use crate::report;
@@ -30,7 +31,7 @@ use crate::volume::spec_of;
 /// The terms on which a node is taken down.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    /// Whether claims stay, other than those that go with their pod.
+    /// Whether snapshots and claims stay, other than the claims that go with their pod.
     pub keep_claims: bool,
     /// A limit on the pods' grace periods, in seconds.
     pub grace: Option<i64>,
@@ -52,7 +53,7 @@ impl Shutdown {
         self.api.close();
         let store = &self.api.store;
         let mut changes = store
-            .watch(&[Kind::Pod, Kind::PersistentVolumeClaim])
+            .watch(&[&[Kind::Pod][..], &STORAGE].concat())
             .and(&self.waits.changed)
             .and(&self.reservations.changed)
             .paced(store);
@@ -125,14 +126,25 @@ impl Shutdown {
         Ok(())
     }
 
-    /// Deletes the claims that are to go. Returns whether one is being released now.
+    /// Deletes the snapshots and the claims that are to go. Returns whether one is being released now.
     fn delete_claims(&self, terms: Terms) -> Result<bool> {
-        let mut is_releasing = false;
+        let mut leaving = self.api.store.list::<VolumeSnapshot>();
+        leaving.retain(|it| {
+            (!terms.keep_claims || is_deleting(&**it)) && !self.waits.is_abandoned(&it.key())
+        });
+        leaving.iter().try_for_each(|snapshot| self.api.delete(&snapshot.key(), None))?;
+        let is_given_up = |key| self.waits.is_abandoned(&key);
+        let mut is_releasing = !leaving.is_empty()
+            || snapshots::leaving_contents(&self.api.store)
+                .iter()
+                .any(|it| !is_given_up(it.key()) && !is_given_up(it.snapshot()));
         for claim in self.api.store.list::<PersistentVolumeClaim>() {
             let mut owners = claim.metadata.owner_references.iter().flatten();
             let is_to_go =
                 !terms.keep_claims || is_deleting(&*claim) || owners.any(|it| it.kind == "Pod");
-            if is_to_go && !self.waits.is_abandoned(&claim.key()) {
+            // Many drivers delete no volume that has a snapshot.
+            let has_snapshot = leaving.iter().any(|it| it.claim() == Some(claim.key()));
+            if is_to_go && !has_snapshot && !self.waits.is_abandoned(&claim.key()) {
                 self.api.delete(&claim.key(), None)?;
                 is_releasing |= !self.reservations.is_claim_reserved(&claim.key());
             }

@@ -1,5 +1,5 @@
 //! The standard CSI controller sidecars. They need an API server, so they are not started; mountlet
-//! reads the flags of the provisioner and the attacher, and makes their calls itself.
+//! reads their flags, and makes their calls itself.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub fn is_skipped(container: &api::Container) -> bool {
     SidecarKind::of(container).is_some_and(SidecarKind::is_controller)
 }
 
-/// Returns the settings of each provisioner and attacher in `pods`.
+/// Returns the settings of each sidecar in `pods` whose calls mountlet makes.
 pub fn of_pods(store: &Store, nodes: &Nodes, pods: &[Arc<Pod>]) -> Vec<Sidecar> {
     let live = pods.iter().filter(|pod| !has_finished(pod));
     live.flat_map(|pod| {
@@ -32,6 +32,8 @@ fn read(store: &Store, nodes: &Nodes, pod: &Pod, container: &api::Container) -> 
     let role = match SidecarKind::of(container)? {
         SidecarKind::Provisioner => Role::Provisioner,
         SidecarKind::Attacher => Role::Attacher,
+        SidecarKind::Resizer => Role::Resizer,
+        SidecarKind::Snapshotter => Role::Snapshotter,
         _ => return None,
     };
     let env = env::of(store, pod, container).unwrap_or_default();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 
 use super::abilities::uses_propagation;
+use super::claims::snapshots::leaving_contents;
 use super::claims::volume_of;
 use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod};
 use super::pod::Workers;
@@ -111,7 +112,7 @@ impl TeardownOrder {
         }
     }
 
-    /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or of a deleted claim.
+    /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or a deleted claim or snapshot.
     pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
         let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {
             let volume = volume_of(&self.store, claim).filter(|_| is_deleting(&**claim));
@@ -120,6 +121,9 @@ impl TeardownOrder {
         };
         self.may_provide(provider)
             && (leaving.iter().any(|pod| self.needs(pod, provider))
-                || self.store.list().iter().any(is_its_claim))
+                || self.store.list().iter().any(is_its_claim)
+                || leaving_contents(&self.store)
+                    .iter()
+                    .any(|it| self.provides(provider, &it.spec.driver)))
     }
 }

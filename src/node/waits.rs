@@ -21,9 +21,11 @@ pub enum Step {
     /// A container's wait between two starts.
     Restart(String),
     Bind,
+    Expand,
+    Snapshot,
     /// The end of a pod's processes. Nothing of the pod is torn down before that.
     Stop,
-    /// A pod's teardown, or a claim's release, as far as it needs a driver or another program.
+    /// A pod's teardown, or the release of a claim or a snapshot, as far as it needs a driver or another program.
     Undo,
     /// The removal of a pod's or a claim's files, which takes as long as it takes.
     Remove,
@@ -52,6 +54,8 @@ impl Step {
             Self::Container(_) => "CreateContainerConfigError",
             Self::Restart(_) => "CrashLoopBackOff",
             Self::Bind => "ProvisioningFailed",
+            Self::Expand => "VolumeResizeFailed",
+            Self::Snapshot => "SnapshotCreationFailed",
             Self::Stop => "FailedKillPod",
             Self::Undo | Self::Remove => "FailedTeardown",
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 
-use crate::manifest::Kind;
+use crate::manifest::{Kind, STORAGE};
 use crate::report;
 use crate::state::record;
 
@@ -19,8 +19,7 @@ pub struct SetAside(Mutex<BTreeMap<PathBuf, String>>);
 
 /// Tells whether nothing refers to an object of this kind by its uid, so that a new one will do.
 fn is_replaceable(kind: Kind) -> bool {
-    use Kind::{CSIDriver, ConfigMap, Endpoints, Mounter, Secret, StorageClass};
-    matches!(kind, ConfigMap | Secret | Endpoints | CSIDriver | Mounter | StorageClass)
+    Kind::NOT_RUN.contains(&kind) && !STORAGE.contains(&kind)
 }
 
 fn kind_of(file: &Path) -> Option<Kind> {

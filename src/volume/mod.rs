@@ -199,6 +199,11 @@ impl Volumes {
         }
     }
 
+    /// Does this node's step of the expansion of a claim's volume, which is `published`.
+    pub async fn expand(&self, volume: &api::Volume, published: &Volume, bytes: i64) -> Result<()> {
+        csi::expand_on_node(self, &*claim::bound_volume(self, volume)?, published, bytes).await
+    }
+
     /// Undoes the volumes that others serve. No container may be running.
     pub async fn release(&self) -> Result<()> {
         csi::unpublish_all(self).await?;

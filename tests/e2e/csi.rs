@@ -83,7 +83,9 @@ fn inline_volumes_are_distinct_and_get_only_publish_and_unpublish() {
         let trace = fs::read_to_string("trace").unwrap();
         let lines: Vec<Value> = trace.lines().map(|line| line.parse().unwrap()).collect();
         assert!(
-            lines.iter().all(|line| line["duration_ms"].is_number())
+            lines.iter().all(|line| line["duration_ms"].is_number()
+                && line["node"].is_string()
+                && line["driver"] == DRIVER)
                 && trace.contains(PUBLISH)
                 && !trace.contains("not-for-traces")
         );

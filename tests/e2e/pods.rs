@@ -67,8 +67,11 @@ pub fn workload(kind: &str, pod: &Value, more: Value) -> Value {
 }
 
 pub fn object(kind: &str, name: &str, fields: Value) -> Value {
-    let version =
-        if ["StorageClass", "CSIDriver"].contains(&kind) { "storage.k8s.io/v1" } else { "v1" };
+    let version = match kind {
+        "StorageClass" | "CSIDriver" => "storage.k8s.io/v1",
+        _ if kind.starts_with("VolumeSnapshot") => "snapshot.storage.k8s.io/v1",
+        _ => "v1",
+    };
     merged(json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}}), fields)
 }
 

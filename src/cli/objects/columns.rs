@@ -107,6 +107,25 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
             ("RECLAIMPOLICY", text(&object["reclaimPolicy"])),
             ("VOLUMEBINDINGMODE", text(&object["volumeBindingMode"])),
         ],
+        Kind::VolumeSnapshot => vec![
+            ("READYTOUSE", text(&status["readyToUse"])),
+            ("SOURCEPVC", text(&spec["source"]["persistentVolumeClaimName"])),
+            ("RESTORESIZE", text(&status["restoreSize"])),
+            ("SNAPSHOTCLASS", text(&spec["volumeSnapshotClassName"])),
+            ("SNAPSHOTCONTENT", text(&status["boundVolumeSnapshotContentName"])),
+        ],
+        Kind::VolumeSnapshotContent => vec![
+            ("READYTOUSE", text(&status["readyToUse"])),
+            ("RESTORESIZE", text(&status["restoreSize"])),
+            ("DELETIONPOLICY", text(&spec["deletionPolicy"])),
+            ("DRIVER", text(&spec["driver"])),
+            ("VOLUMESNAPSHOT", text(&spec["volumeSnapshotRef"]["name"])),
+            ("HANDLE", text(&status["snapshotHandle"])),
+        ],
+        Kind::VolumeSnapshotClass => vec![
+            ("DRIVER", text(&object["driver"])),
+            ("DELETIONPOLICY", text(&object["deletionPolicy"])),
+        ],
         Kind::Mounter => vec![
             ("MODE", text(&spec["mode"])),
             ("IMAGE", text(&spec["image"])),
@@ -133,6 +152,7 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
         Kind::PersistentVolumeClaim => {
             row.push((MESSAGE, text(&status["conditions"][0]["message"])))
         }
+        Kind::VolumeSnapshot => row.push((MESSAGE, text(&status["error"]["message"]))),
         _ => {}
     }
     row

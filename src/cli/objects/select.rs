@@ -9,13 +9,18 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use crate::manifest::{self, Key, Kind, Object, selector};
 use crate::node::api::{Client, Request};
 
-const SHORT_NAMES: [(&str, Kind); 9] = [
+const SHORT_NAMES: [(&str, Kind); 14] = [
     ("po", Kind::Pod),
     ("cm", Kind::ConfigMap),
     ("ep", Kind::Endpoints),
     ("sc", Kind::StorageClass),
     ("pv", Kind::PersistentVolume),
     ("pvc", Kind::PersistentVolumeClaim),
+    ("vs", Kind::VolumeSnapshot),
+    ("vsc", Kind::VolumeSnapshotContent),
+    ("vscs", Kind::VolumeSnapshotContent),
+    ("vsclass", Kind::VolumeSnapshotClass),
+    ("vsclasses", Kind::VolumeSnapshotClass),
     ("ds", Kind::DaemonSet),
     ("deploy", Kind::Deployment),
     ("sts", Kind::StatefulSet),

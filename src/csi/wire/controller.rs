@@ -1,4 +1,4 @@
-//! Making volumes, and attaching them to a node.
+//! Making volumes and snapshots, and attaching volumes to a node.
 
 use super::{Map, Topology, VolumeCapability};
 
@@ -12,6 +12,9 @@ service! {
     ValidateVolumeCapabilities(ValidateVolumeCapabilitiesRequest)
         -> ValidateVolumeCapabilitiesResponse;
     ControllerExpandVolume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
+    CreateSnapshot(CreateSnapshotRequest) -> CreateSnapshotResponse;
+    DeleteSnapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse;
+    ListSnapshots(ListSnapshotsRequest) -> ListSnapshotsResponse;
     ControllerGetCapabilities(ControllerGetCapabilitiesRequest)
         -> ControllerGetCapabilitiesResponse;
 }
@@ -109,11 +112,57 @@ messages! {
     ControllerExpandVolumeRequest {
         #[prost(string, tag = 1)] volume_id: String,
         #[prost(message, optional, tag = 2)] capacity_range: Option<CapacityRange>,
+        #[prost(btree_map = "string, string", tag = 3)] secrets: Map,
+        #[prost(message, optional, tag = 4)] volume_capability: Option<VolumeCapability>,
     }
 
     ControllerExpandVolumeResponse {
         #[prost(int64, tag = 1)] capacity_bytes: i64,
         #[prost(bool, tag = 2)] node_expansion_required: bool,
+    }
+
+    CreateSnapshotRequest {
+        #[prost(string, tag = 1)] source_volume_id: String,
+        #[prost(string, tag = 2)] name: String,
+        #[prost(btree_map = "string, string", tag = 3)] secrets: Map,
+        #[prost(btree_map = "string, string", tag = 4)] parameters: Map,
+    }
+
+    CreateSnapshotResponse {
+        #[prost(message, optional, tag = 1)] snapshot: Option<Snapshot>,
+    }
+
+    Snapshot {
+        #[prost(int64, tag = 1)] size_bytes: i64,
+        #[prost(string, tag = 2)] snapshot_id: String,
+        #[prost(string, tag = 3)] source_volume_id: String,
+        #[prost(message, optional, tag = 4)] creation_time: Option<Timestamp>,
+        #[prost(bool, tag = 5)] ready_to_use: bool,
+    }
+
+    Timestamp {
+        #[prost(int64, tag = 1)] seconds: i64,
+        #[prost(int32, tag = 2)] nanos: i32,
+    }
+
+    DeleteSnapshotRequest {
+        #[prost(string, tag = 1)] snapshot_id: String,
+        #[prost(btree_map = "string, string", tag = 2)] secrets: Map,
+    }
+
+    DeleteSnapshotResponse {}
+
+    ListSnapshotsRequest {
+        #[prost(string, tag = 4)] snapshot_id: String,
+        #[prost(btree_map = "string, string", tag = 5)] secrets: Map,
+    }
+
+    ListSnapshotsResponse {
+        #[prost(message, repeated, tag = 1)] entries: Vec<SnapshotEntry>,
+    }
+
+    SnapshotEntry {
+        #[prost(message, optional, tag = 1)] snapshot: Option<Snapshot>,
     }
 
     ControllerGetCapabilitiesRequest {}
@@ -137,6 +186,8 @@ pub enum ControllerCapability {
     Unknown = 0,
     CreateDeleteVolume = 1,
     PublishUnpublishVolume = 2,
+    CreateDeleteSnapshot = 5,
+    ListSnapshots = 6,
     CloneVolume = 7,
     PublishReadonly = 8,
     ExpandVolume = 9,

@@ -31,7 +31,7 @@ messages! {
     }
 
     VolumeExpansion {
-        #[prost(int32, tag = 1)] r#type: i32,
+        #[prost(enumeration = "Expansion", tag = 1)] r#type: i32,
     }
 
     PluginService {
@@ -54,6 +54,15 @@ pub enum PluginCapability {
     VolumeAccessibilityConstraints = 2,
 }
 
+/// Whether a volume can be expanded while it is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Expansion {
+    Unknown = 0,
+    Online = 1,
+    Offline = 2,
+}
+
 impl FromIterator<PluginCapability> for GetPluginCapabilitiesResponse {
     fn from_iter<I: IntoIterator<Item = PluginCapability>>(offered: I) -> Self {
         let wrap = |kind: PluginCapability| PluginCapabilityEntry {
@@ -65,11 +74,9 @@ impl FromIterator<PluginCapability> for GetPluginCapabilitiesResponse {
 }
 
 impl GetPluginCapabilitiesResponse {
-    pub fn of_a_controller_that_expands_online() -> Self {
-        const ONLINE: i32 = 1;
-        let mut offered = Self::from_iter([PluginCapability::ControllerService]);
-        let volume_expansion = Some(VolumeExpansion { r#type: ONLINE });
-        offered.capabilities.push(PluginCapabilityEntry { service: None, volume_expansion });
-        offered
+    pub fn with_expansion(mut self, expansion: Expansion) -> Self {
+        let volume_expansion = Some(VolumeExpansion { r#type: expansion.into() });
+        self.capabilities.push(PluginCapabilityEntry { service: None, volume_expansion });
+        self
     }
 }

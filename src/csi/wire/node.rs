@@ -1,6 +1,6 @@
 //! Mounting volumes on a node.
 
-use super::{Map, Topology, VolumeCapability};
+use super::{CapacityRange, Map, Topology, VolumeCapability};
 
 service! {
     "csi.v1.Node":
@@ -9,6 +9,7 @@ service! {
     NodePublishVolume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
     NodeUnpublishVolume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
     NodeGetVolumeStats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+    NodeExpandVolume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
     NodeGetCapabilities(NodeGetCapabilitiesRequest) -> NodeGetCapabilitiesResponse;
     NodeGetInfo(NodeGetInfoRequest) -> NodeGetInfoResponse;
 }
@@ -75,6 +76,19 @@ messages! {
         #[prost(string, tag = 2)] message: String,
     }
 
+    NodeExpandVolumeRequest {
+        #[prost(string, tag = 1)] volume_id: String,
+        #[prost(string, tag = 2)] volume_path: String,
+        #[prost(message, optional, tag = 3)] capacity_range: Option<CapacityRange>,
+        #[prost(string, tag = 4)] staging_target_path: String,
+        #[prost(message, optional, tag = 5)] volume_capability: Option<VolumeCapability>,
+        #[prost(btree_map = "string, string", tag = 6)] secrets: Map,
+    }
+
+    NodeExpandVolumeResponse {
+        #[prost(int64, tag = 1)] capacity_bytes: i64,
+    }
+
     NodeGetCapabilitiesRequest {}
 
     NodeGetCapabilitiesResponse {
@@ -112,6 +126,7 @@ pub enum NodeCapability {
     Unknown = 0,
     StageUnstageVolume = 1,
     GetVolumeStats = 2,
+    ExpandVolume = 3,
     VolumeCondition = 4,
     SingleNodeMultiWriter = 5,
     VolumeMountGroup = 6,

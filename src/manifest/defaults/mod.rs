@@ -21,7 +21,11 @@ use super::{Object, text_of};
 /// Fills in an object's defaults. Afterwards, every `spec` is present.
 pub fn object(object: &mut Object) {
     match object {
-        Object::ConfigMap(_) | Object::Mounter(_) => {}
+        Object::ConfigMap(_)
+        | Object::Mounter(_)
+        | Object::VolumeSnapshotClass(_)
+        | Object::VolumeSnapshotContent(_)
+        | Object::VolumeSnapshot(_) => {}
         Object::Secret(it) => secret(Arc::make_mut(it)),
         Object::Endpoints(it) => endpoints(Arc::make_mut(it)),
         Object::CSIDriver(it) => csi_driver(&mut Arc::make_mut(it).spec),

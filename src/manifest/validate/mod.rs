@@ -18,6 +18,7 @@ mod resources;
 mod rules;
 mod schedule;
 mod security;
+mod snapshot;
 mod source;
 mod storage;
 mod volume;
@@ -53,6 +54,9 @@ pub fn object(object: &Object, at: &Field) {
         Object::PersistentVolumeClaim(it) => {
             it.spec.iter().for_each(|it| storage::claim(it, &spec));
         }
+        Object::VolumeSnapshotClass(it) => snapshot::class(it, at),
+        Object::VolumeSnapshotContent(it) => snapshot::content(&it.spec, &spec),
+        Object::VolumeSnapshot(it) => snapshot::snapshot(&it.spec, &spec),
         Object::DaemonSet(it) => it.spec.iter().for_each(|it| workload::daemon_set(it, &spec)),
         Object::Deployment(it) => it.spec.iter().for_each(|it| workload::deployment(it, &spec)),
         Object::StatefulSet(it) => it.spec.iter().for_each(|it| workload::stateful_set(it, &spec)),

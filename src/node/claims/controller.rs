@@ -4,19 +4,20 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{
     LocalVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim as Claim,
-    PersistentVolumeClaimCondition, PersistentVolumeClaimStatus, PersistentVolumeSpec,
+    PersistentVolumeClaimStatus, PersistentVolumeSpec,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 
 use super::{
-    SELECTED_NODE, annotation, can_expand, can_provision, candidates, claim_ref, class_name,
-    class_of, is_bound, named_volume, outgrows, place_of, volume_of, waits_for_pod,
+    PROVISIONING, SELECTED_NODE, can_provision, candidates, claim_ref, class_name, class_of,
+    condition, expansion, is_bound, named_volume, place_of, snapshots, source, volume_of,
+    waits_for_pod,
 };
-use crate::manifest::mounter::DRIVER;
+use crate::manifest::mounter::{DRIVER, classes};
 use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource, selector};
 use crate::node::api_server::ApiServer;
 use crate::node::folder::NodeLifetime;
@@ -24,15 +25,11 @@ use crate::node::local_node::Nodes;
 use crate::node::object::{has_driver, is_deleting};
 use crate::node::reservations::Reservations;
 use crate::node::retry::Retrier;
-use crate::node::waits::{Step, Waits};
+use crate::node::waits::{Step, Waiting, Waits};
 use crate::pending::Awaited;
 use crate::report;
 use crate::volume::csi::{self, Drivers, Provisioning};
 use crate::volume::local;
-
-/// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume
-/// names yet.
-const PROVISIONING: &str = "mountlet.dev/provisioning";
 
 pub struct ClaimController {
     pub api: Arc<ApiServer>,
@@ -44,7 +41,7 @@ pub struct ClaimController {
     /// Holds the volumes of the built-in class.
     pub claims_dir: PathBuf,
     pub lifetime: NodeLifetime,
-    /// The uids of the claims that have a task.
+    /// The uids of the claims and snapshots that have a task.
     pub tended: Mutex<HashSet<String>>,
 }
 
@@ -103,13 +100,9 @@ impl ClaimController {
             || self.api.store.get::<Claim>(&key.namespace, &key.name).unwrap_or(claim.clone());
         let show_wait = || {
             let waits = self.waits.of(&key).into_iter();
-            let condition = |message| PersistentVolumeClaimCondition {
-                type_: "Waiting".into(),
-                status: "True".into(),
-                message: Some(message),
-                ..Default::default()
-            };
-            let conditions: Vec<_> = waits.map(|(_, wait)| condition(wait.message)).collect();
+            let waits = waits.map(|(_, wait)| condition("Waiting", wait.message));
+            let conditions =
+                Vec::from_iter(waits.chain(expansion::conditions(&self.api.store, &current())));
             self.api.store.observe(&key, |claim: &mut Claim| {
                 let status = claim.status.get_or_insert_default();
                 status.phase.get_or_insert("Pending".into());
@@ -131,12 +124,14 @@ impl ClaimController {
             self.retrier
                 .retry(waiting, "its volume is being created", || self.bind(current()))
                 .await;
-            let mut changes = self.api.store.watch(&[Kind::PersistentVolumeClaim]);
+            let mut changes =
+                self.api.store.watch(&[Kind::PersistentVolumeClaim, Kind::StorageClass]);
             loop {
-                if outgrows(&current(), &current()) && can_expand(&self.api.store, &current()) {
-                    let waiting = self.waits.begin(&key, Step::Bind, &show_wait);
+                while expansion::is_due(&self.api.store, &current()) {
+                    let waiting = self.waits.begin(&key, Step::Expand, &show_wait);
                     let doing = "its volume is being expanded";
                     self.retrier.retry(waiting, doing, || self.expand(current())).await;
+                    show_wait();
                 }
                 changes.next().await;
             }
@@ -150,12 +145,23 @@ impl ClaimController {
         let step =
             if volume.is_some_and(|it| !has_driver(&it)) { Step::Remove } else { Step::Undo };
         let waiting = self.waits.begin(&key, step, &show_wait);
+        let release = || self.release(current());
+        self.wind_up(waiting, claim.uid(), "its volume is being deleted", release).await;
+    }
+
+    /// Repeats the release of a deleted object, until that works or is given up.
+    pub(super) async fn wind_up<F: Future<Output = Result<()>>>(
+        &self,
+        waiting: Waiting<'_>,
+        uid: &str,
+        doing: &str,
+        release: impl FnMut() -> F,
+    ) {
+        let key = waiting.id.0.clone();
         tokio::select! {
             biased;
             () = self.waits.until_abandoned(&key) => {}
-            () = self.retrier.retry(waiting, "its volume is being deleted", || self.release(current())) => {
-                self.tended.lock().remove(claim.uid());
-            }
+            () = self.retrier.retry(waiting, doing, release) => drop(self.tended.lock().remove(uid)),
         }
     }
 
@@ -187,22 +193,9 @@ impl ClaimController {
         })
     }
 
-    async fn expand(&self, claim: Arc<Claim>) -> Result<()> {
-        let store = &self.api.store;
-        let volume = volume_of(store, &claim).context("its volume has gone")?;
-        csi::expand(&self.drivers, &volume, &claim).await?;
-        let size = claim.spec.clone().and_then(|spec| spec.resources?.requests);
-        store.update(&volume.key(), |volume: &mut PersistentVolume| {
-            volume.spec.get_or_insert_default().capacity.clone_from(&size);
-        })?;
-        store.update(&claim.key(), |claim: &mut Claim| {
-            claim.status.get_or_insert_default().capacity = size;
-        })
-    }
-
     async fn find_or_provision(&self, claim: &Claim) -> Result<Arc<PersistentVolume>> {
         let store = &self.api.store;
-        let node = annotation(claim, SELECTED_NODE).and_then(|name| self.nodes.get(name));
+        let node = claim.annotation(SELECTED_NODE).and_then(|name| self.nodes.get(name));
         if node.is_none() && waits_for_pod(store, claim) {
             bail!(Awaited::Object.because("it waits for the first pod that uses it"));
         }
@@ -216,7 +209,7 @@ impl ClaimController {
             })
         };
         let found = candidates(store, claim).into_iter().find(is_reachable);
-        if let Some(volume) = found.filter(|_| annotation(claim, PROVISIONING).is_none()) {
+        if let Some(volume) = found.filter(|_| claim.annotation(PROVISIONING).is_none()) {
             return Ok(volume);
         }
         let no_match = "no free PersistentVolume has its class, size, access modes and volume mode";
@@ -298,9 +291,19 @@ impl ClaimController {
                 serde_json::json!({"required": {"nodeSelectorTerms": [any]}}),
             )?;
         } else {
-            let node = annotation(claim, SELECTED_NODE);
+            let driver = &class.provisioner;
+            if driver == DRIVER && wanted.data_source_ref.is_some() {
+                classes::refuse_unsupported(&claim.spec.clone().unwrap_or_default())?;
+            }
+            let (content, home) =
+                source::resolve(store, claim, driver)?.map(|it| (it.content, it.node)).unzip();
+            let home = home.flatten().filter(|name| self.nodes.get(name).is_some());
+            let node = claim.annotation(SELECTED_NODE).or(home.as_deref());
             let call =
-                Provisioning::prepare(store, &self.drivers, claim, &class, node, volume).await?;
+                Provisioning::prepare(store, &self.drivers, claim, &class, node, content, volume)
+                    .await?;
+            // The source may have been deleted meanwhile. From here on, the mark holds it.
+            source::resolve(store, claim, driver)?;
             // A Mounter's volume leaves nothing to undo before its first mount.
             mark(class.provisioner != DRIVER)?;
             volume = match call.create().await {
@@ -325,15 +328,17 @@ impl ClaimController {
         let volume_name =
             named_volume(&claim).map_or_else(|| provisioned_name(&claim), String::from);
         store.ensure_readable(&Key::new(Kind::PersistentVolume, "", &volume_name))?;
+        source::ensure_unused(store, &claim.key())?;
+        snapshots::ensure_none_under_way(store, &claim.key())?;
         let mut volume = volume_of(store, &claim)
             .filter(|volume| claim_ref(volume).is_some_and(|bound| bound.uid.is_some()));
-        if volume.is_none() && annotation(&*claim, PROVISIONING).is_some() {
+        if volume.is_none() && claim.annotation(PROVISIONING).is_some() {
             // Only a second CreateVolume can tell the id of what an unanswered one may have made.
             volume = Some(self.provision(&claim).await?);
         }
         if let Some(volume) = volume {
             let spec = volume.spec.clone().unwrap_or_default();
-            let provisioner = annotation(&*volume, PROVISIONED_BY).unwrap_or_default();
+            let provisioner = volume.annotation(PROVISIONED_BY).unwrap_or_default();
             let is_built_in = local::PROVISIONERS.contains(&provisioner)
                 && volume.name() == provisioned_name(&claim);
             let is_drivers = spec.csi.as_ref().is_some_and(|source| source.driver == provisioner);

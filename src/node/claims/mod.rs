@@ -1,13 +1,19 @@
-//! Claims: which class and which volume each has or could have. `controller` acts on that.
+//! Claims: which class and which volume each has or could have. `controller` acts on that,
+//! and on their growth and their snapshots.
 
 mod controller;
+pub mod expansion;
 pub mod folders;
+pub mod retention;
+pub mod snapshots;
+mod source;
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::{
     ObjectReference, PersistentVolume, PersistentVolumeClaim as Claim,
+    PersistentVolumeClaimCondition as Condition,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -15,12 +21,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use controller::ClaimController;
 
 use super::object::is_deleting;
-use crate::manifest::{Key, Kind, Object, Quantity, Resource, selector};
+use crate::manifest::{Key, Kind, Quantity, Resource, selector};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::{local, requested_size};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume
+/// names yet.
+const PROVISIONING: &str = "mountlet.dev/provisioning";
 const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
 const BUILT_IN_CLASS: &str = "standard";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
@@ -43,13 +52,9 @@ pub fn add_built_in_class(store: &Store) -> Result<()> {
     })
 }
 
-fn annotation<'a>(resource: &'a impl Resource, key: &str) -> Option<&'a str> {
-    resource.metadata().annotations.as_ref()?.get(key).map(String::as_str)
-}
-
 fn class_name(claim: &Claim) -> Option<&str> {
     let by_field = || claim.spec.as_ref()?.storage_class_name.as_deref();
-    annotation(claim, "volume.beta.kubernetes.io/storage-class").or_else(by_field)
+    claim.annotation("volume.beta.kubernetes.io/storage-class").or_else(by_field)
 }
 
 /// Returns a claim's class. For a claim that names none, the user's default comes before the built-in one.
@@ -64,38 +69,15 @@ fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
     let defaults = store
         .list::<StorageClass>()
         .into_iter()
-        .filter(|class| annotation(&**class, IS_DEFAULT) == Some("true"));
+        .filter(|class| class.annotation(IS_DEFAULT) == Some("true"));
     defaults.max_by_key(|class| {
         (class.name() != BUILT_IN_CLASS, class.metadata.creation_timestamp.clone())
     })
 }
 
-/// Tells whether a bound claim may ask for more. Only a Mounter's volumes are expanded.
-pub fn can_expand(store: &Store, claim: &Claim) -> bool {
-    let class = class_of(store, claim);
-    folders::is_folder(store, claim)
-        && class.is_some_and(|it| it.allow_volume_expansion == Some(true))
-}
-
-/// Refuses a claim that asks for more than its volume can be given.
-pub fn check_growth(store: &Store, object: &Object) -> Result<()> {
-    let Object::PersistentVolumeClaim(asked) = object else { return Ok(()) };
-    let Some(present) = store.get::<Claim>(asked.namespace(), asked.name()) else { return Ok(()) };
-    let obstacle = match folders::is_folder(store, &present) {
-        true => "its StorageClass has no allowVolumeExpansion: true; add that",
-        false => {
-            "mountlet expands no volume but a Mounter's; keep its size, or copy its files to a new claim"
-        }
-    };
-    let is_refused = outgrows(&present, asked) && !can_expand(store, &present);
-    ensure!(!is_refused, "{} asks for more than its volume has, and {obstacle}", asked.key());
-    Ok(())
-}
-
-/// Tells whether `asked` requests more than the volume of `present` has.
-pub fn outgrows(present: &Claim, asked: &Claim) -> bool {
-    let capacity = present.status.as_ref().and_then(|it| it.capacity.as_ref()?.get("storage"));
-    capacity.zip(requested_size(asked)).is_some_and(|(has, asks)| asks > Quantity::of(has))
+fn condition(kind: &str, message: impl Into<String>) -> Condition {
+    let (type_, status, message) = (kind.into(), "True".into(), Some(message.into()));
+    Condition { type_, status, message, ..Default::default() }
 }
 
 pub fn is_bound(claim: &Claim) -> bool {

@@ -134,9 +134,14 @@ impl Engine {
             }),
             pods: Arc::new(PodContext {
                 api: api.clone(),
+                scheduler: Scheduler {
+                    store: store.clone(),
+                    nodes: nodes.clone(),
+                    reservations,
+                    expansions: matches!(role, Role::Run { .. }).then(|| waits.clone()),
+                },
                 waits,
                 retrier,
-                scheduler: Scheduler { store: store.clone(), nodes: nodes.clone(), reservations },
                 plugins: PluginRegistry::new(providers.clone(), gone.clone()),
                 containers,
                 network: Network::new(options.network, &folder),
@@ -260,7 +265,7 @@ impl Engine {
             Instant::now() + workloads::RETRY
         });
         let due = self.workloads.reconcile().into_iter().chain(retry).min();
-        claims::folders::forget_unneeded(&self.claims)
+        claims::retention::forget_unneeded(&self.claims)
             .or_warn("remove a deleted Mounter or Secret");
         let pods = self.api.store.list::<Pod>();
         if !matches!(self.pods.role, Role::Mount) {
@@ -270,6 +275,7 @@ impl Engine {
             self.forecast.workers.sync(&self.pods, pod);
         }
         self.claims.tend_new_claims();
+        self.claims.tend_new_snapshots();
         self.forecast.drivers.set_sidecars(sidecar::of_pods(&self.api.store, &self.nodes, &pods));
         due
     }

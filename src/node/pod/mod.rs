@@ -5,6 +5,7 @@
 
 mod dns;
 mod eviction;
+mod expansion;
 mod handler;
 mod launch;
 mod oom;

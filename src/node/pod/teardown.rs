@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::{Worker, changed, sandbox, until};
 use crate::linux::remove;
 use crate::log::OrLog;
-use crate::manifest::{Key, Kind};
+use crate::manifest::{Key, Kind, STORAGE};
 use crate::mounter::{Kill, Settings};
 use crate::node::abilities::mounter_consumers;
 use crate::node::api_server::NO_GRACE;
@@ -35,7 +35,7 @@ impl Worker {
     pub(super) async fn dismissed(&self) {
         self.deleted().await;
         let (store, mut desired) = (&self.context.api.store, self.desired.subscribe());
-        let mut changes = store.watch(&[Kind::Pod, Kind::PersistentVolumeClaim]);
+        let mut changes = store.watch(&[&[Kind::Pod][..], &STORAGE].concat());
         let has_to_stay = || {
             !self.context.api.is_closing()
                 && !self.is_forced()

@@ -49,6 +49,10 @@ impl Worker {
             .retry(Step::Volume(volume.name.clone()), &doing, || self.ready_volume(volume))
             .await;
         self.ready_volumes.lock().insert(volume.name.clone(), ready);
+        // So the containers start on the larger volume. A failure does not hold them back.
+        if let Some((claim, size)) = self.expansion_due(volume) {
+            self.expand(volume, &claim, size).await;
+        }
     }
 
     /// Sets a volume up. One that an earlier process has set up since the last reboot is left as it is.
@@ -91,7 +95,7 @@ impl Worker {
     }
 
     pub(super) async fn keep_volumes_fresh(&self) -> Infallible {
-        tokio::join!(self.follow_objects(), self.republish());
+        tokio::join!(self.follow_objects(), self.republish(), self.follow_expansions());
         std::future::pending().await
     }
 

@@ -46,6 +46,19 @@ impl RegisteredPlugin {
 pub enum Role {
     Provisioner,
     Attacher,
+    Resizer,
+    Snapshotter,
+}
+
+impl Role {
+    /// Returns the sidecar's default for `--timeout`.
+    fn timeout(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Provisioner | Self::Resizer => 10,
+            Self::Attacher => 15,
+            Self::Snapshotter => 60,
+        })
+    }
 }
 
 /// A controller sidecar that was skipped, and whose calls mountlet makes instead.
@@ -71,6 +84,7 @@ pub struct Controller {
     pub(super) extra_create_metadata: bool,
     pub(super) default_fs_type: String,
     pub(super) has_topology: bool,
+    pub(super) expands_offline_only: bool,
     capabilities: wire::ControllerGetCapabilitiesResponse,
 }
 
@@ -212,7 +226,7 @@ impl Drivers {
     }
 
     /// Finds a driver's controller service, at the socket of a sidecar in that role, or else at the
-    /// registered one. A driver that offers no controller service has a controller with no
+    /// provisioner's or the registered one. A driver that offers no controller service has a controller with no
     /// capabilities.
     ///
     /// A driver whose volumes are local has a controller on each node, so the one on `node` goes
@@ -224,10 +238,15 @@ impl Drivers {
         node: Option<&str>,
     ) -> Result<Controller> {
         let is_built_in = driver == DRIVER;
-        let sidecar = if is_built_in { None } else { self.sidecar_of(driver, role, node).await? };
+        let mut sidecar =
+            if is_built_in { None } else { self.sidecar_of(driver, role, node).await? };
+        if sidecar.is_none() && !is_built_in && matches!(role, Role::Resizer | Role::Snapshotter) {
+            sidecar = self.sidecar_of(driver, Role::Provisioner, node).await?;
+        }
         let (node, client, sidecar) = match sidecar {
             Some((client, sidecar)) => {
-                (sidecar.node.clone().unwrap_or_default(), client, Some(sidecar))
+                let node = sidecar.node.clone().unwrap_or_default();
+                (node, client, Some(sidecar).filter(|it| it.role == role))
             }
             None => {
                 let any = || Some(self.all().into_iter().find(|(_, it)| it.name == driver)?.0);
@@ -236,9 +255,7 @@ impl Drivers {
                 (node, client, None)
             }
         };
-        // The sidecars' own defaults.
-        let usual = Duration::from_secs(if role == Role::Provisioner { 10 } else { 15 });
-        let usual = if is_built_in { NODE_TIMEOUT } else { usual };
+        let usual = if is_built_in { NODE_TIMEOUT } else { role.timeout() };
         let timeout = sidecar.as_ref().and_then(|sidecar| sidecar.timeout).unwrap_or(usual);
         let plugin = client.call(wire::GetPluginCapabilitiesRequest {}, timeout).await;
         let plugin = plugin.map_err(|error| failed(driver, &error))?;
@@ -260,6 +277,8 @@ impl Drivers {
                 || sidecar.as_ref().is_some_and(|each| each.extra_create_metadata),
             default_fs_type: sidecar.map(|each| each.default_fs_type).unwrap_or_default(),
             has_topology: plugin.has(PluginCapability::VolumeAccessibilityConstraints),
+            expands_offline_only: plugin.expands(wire::Expansion::Offline)
+                && !plugin.expands(wire::Expansion::Online),
             capabilities,
         })
     }

@@ -1,11 +1,13 @@
-//! CSI volumes: what the kubelet, the attacher and the provisioner would send to a driver.
+//! CSI volumes: what the kubelet and the controller sidecars would send to a driver.
 //!
 //! Each call that leaves something to undo is written down first. A record is removed only by the
 //! call that undoes it, or by an error which promises that nothing was done.
 
 mod drivers;
+mod expand;
 mod provision;
 mod publish;
+pub mod snapshot;
 mod stage;
 
 use std::time::Duration;
@@ -16,10 +18,12 @@ use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use sha2::{Digest, Sha256};
 
 pub use drivers::{Controller, Drivers, RegisteredPlugin, Role, Sidecar};
-pub use provision::{Provisioning, delete, expand, may_have_happened};
+pub use expand::{Resizer, expand_on_node};
+pub use provision::{Provisioning, delete, deletion_secret, home};
 pub use publish::{
     Attempt, ask_for_statistics, driver_at, publish_inline, publish_persistent, unpublish_all,
 };
+pub use snapshot::Snapshotter;
 
 use crate::csi::CallError;
 use crate::csi::wire::{self, Map, Mode, VolumeCapability};
@@ -50,6 +54,20 @@ fn failed(driver: &str, error: &CallError) -> anyhow::Error {
         _ => Awaited::Object,
     };
     awaited.because(format!("driver {driver}: {error}"))
+}
+
+/// Marks the error of a call after which the driver may hold a volume or a snapshot.
+#[derive(Debug)]
+struct MayHaveHappened;
+
+impl std::fmt::Display for MayHaveHappened {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("it may still be in the making")
+    }
+}
+
+pub fn may_have_happened(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<MayHaveHappened>().is_some()
 }
 
 fn secrets(store: &Store, reference: Option<&SecretReference>) -> Result<Map> {

@@ -1,4 +1,4 @@
-//! CreateVolume and DeleteVolume, as external-provisioner sends them, and ControllerExpandVolume.
+//! CreateVolume and DeleteVolume, as external-provisioner sends them.
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{
@@ -7,19 +7,17 @@ use k8s_openapi::api::core::v1::{
     VolumeNodeAffinity,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
-use super::{Access, Controller, Drivers, Role, failed, secrets};
+use super::{Access, Controller, Drivers, MayHaveHappened, Role, failed, secrets};
 use crate::csi::wire::{self, ControllerCapability, Map, Topology};
 use crate::manifest::mounter::DRIVER;
 use crate::manifest::mounter::attributes::IN_PROGRESS;
-use crate::manifest::{ClassSettings, Resource};
-use crate::pending::Awaited;
+use crate::manifest::{ClassSettings, Quantity, Resource};
 use crate::store::Store;
 use crate::volume::requested_size;
 
-/// The annotation that names the node whose controller made the volume.
-const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
+/// The annotation that names the node whose controller made a volume or a snapshot.
+pub(super) const PROVISIONED_ON: &str = "mountlet.dev/provisioned-on";
 const DELETION_SECRET: [&str; 2] = [
     "volume.kubernetes.io/provisioner-deletion-secret-name",
     "volume.kubernetes.io/provisioner-deletion-secret-namespace",
@@ -32,29 +30,16 @@ pub struct Provisioning {
     volume: PersistentVolume,
 }
 
-/// Marks the error of a call after which the driver may hold a volume.
-#[derive(Debug)]
-struct MayHaveHappened;
-
-impl std::fmt::Display for MayHaveHappened {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("the volume may still be in the making")
-    }
-}
-
-pub fn may_have_happened(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<MayHaveHappened>().is_some()
-}
-
 impl Provisioning {
     /// Prepares the CreateVolume call for a claim. `volume` is the PersistentVolume to be, without
-    /// a source. `node` is where its pod will run.
+    /// a source. `node` is where its pod will run, and `content` what it is filled from.
     pub async fn prepare(
         store: &Store,
         drivers: &Drivers,
         claim: &PersistentVolumeClaim,
         class: &StorageClass,
         node: Option<&str>,
+        content: Option<wire::VolumeContentSource>,
         mut volume: PersistentVolume,
     ) -> Result<Self> {
         let driver = &class.provisioner;
@@ -63,6 +48,16 @@ impl Provisioning {
             controller.has(ControllerCapability::CreateDeleteVolume),
             "the CSI driver {driver} cannot create volumes; add its controller's deployment, or a PersistentVolume"
         );
+        if let Some(content) = &content {
+            let (needed, what) = match content.snapshot {
+                Some(_) => (ControllerCapability::CreateDeleteSnapshot, "restore snapshots"),
+                None => (ControllerCapability::CloneVolume, "clone volumes"),
+            };
+            ensure!(
+                controller.has(needed),
+                "the CSI driver {driver} cannot {what}; remove the dataSource"
+            );
+        }
         let wanted = claim.spec.clone().unwrap_or_default();
         let name = volume.name().to_owned();
         let settings = ClassSettings { class, claim, volume_name: &name };
@@ -80,7 +75,7 @@ impl Provisioning {
         let provisioner_secret = settings.secret("provisioner")?.filter(|_| driver != DRIVER);
         let request = wire::CreateVolumeRequest {
             capacity_range: Some(wire::CapacityRange {
-                required_bytes: requested_bytes(claim),
+                required_bytes: requested_size(claim).map_or(0, Quantity::value),
                 limit_bytes: 0,
             }),
             volume_capabilities: modes
@@ -88,7 +83,7 @@ impl Provisioning {
                 .collect(),
             parameters: settings.parameters(controller.extra_create_metadata)?,
             secrets: secrets(store, provisioner_secret.as_ref())?,
-            volume_content_source: content_source(store, claim)?,
+            volume_content_source: content,
             accessibility_requirements: controller
                 .has_topology
                 .then(|| topology(drivers, class, node))
@@ -102,6 +97,8 @@ impl Provisioning {
             controller_publish_secret_ref: settings.secret("controller-publish")?,
             node_stage_secret_ref: settings.secret("node-stage")?,
             node_publish_secret_ref: settings.secret("node-publish")?,
+            controller_expand_secret_ref: settings.secret("controller-expand")?,
+            node_expand_secret_ref: settings.secret("node-expand")?,
             ..Default::default()
         });
         if let Some(SecretReference { name: Some(name), namespace: Some(namespace) }) =
@@ -119,6 +116,7 @@ impl Provisioning {
         let Self { controller, request, mut volume } = self;
         let (driver, secrets) = (&controller.driver, request.secrets.clone());
         let required = request.capacity_range.as_ref().map_or(0, |range| range.required_bytes);
+        let is_copy = request.volume_content_source.is_some();
         let made = match controller.client.call(request, controller.timeout).await {
             Ok(reply) => reply.volume.unwrap_or_default(),
             Err(error)
@@ -129,20 +127,23 @@ impl Provisioning {
             Err(error) => return Err(failed(driver, &error)),
         };
         ensure!(!made.volume_id.is_empty(), "driver {driver}: CreateVolume gave no volume_id");
-        if made.capacity_bytes != 0 && made.capacity_bytes < required {
+        let flaw = if made.capacity_bytes != 0 && made.capacity_bytes < required {
+            Some(format!("a volume of {} bytes, not of {required}", made.capacity_bytes))
+        } else {
+            let flaw = "a volume that names no content_source, and so may be empty";
+            (is_copy && made.content_source.is_none()).then(|| flaw.to_owned())
+        };
+        if let Some(flaw) = flaw {
             let request = wire::DeleteVolumeRequest { volume_id: made.volume_id, secrets };
             let deleted = controller.client.call(request, controller.timeout).await;
             deleted.map_err(|error| failed(driver, &error).context(MayHaveHappened))?;
-            bail!(
-                "driver {driver} made a volume of {} bytes, not of {required}",
-                made.capacity_bytes
-            );
+            bail!("driver {driver} made {flaw}");
         }
 
         let spec = volume.spec.get_or_insert_default();
         if made.capacity_bytes > required {
-            spec.capacity =
-                Some([("storage".into(), ApiQuantity(made.capacity_bytes.to_string()))].into());
+            let size = Quantity::of_bytes(made.capacity_bytes);
+            spec.capacity = Some([("storage".into(), size.into())].into());
         }
         set_affinity(spec, &made.accessible_topology);
         let source = spec.csi.get_or_insert_default();
@@ -165,17 +166,12 @@ pub async fn delete(
     let Some(source) = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()) else {
         return Ok(());
     };
-    let node = volume.metadata.annotations.as_ref().and_then(|all| all.get(PROVISIONED_ON));
-    let node = node.map(String::as_str).filter(|name| is_node(name));
+    let node = home(volume).filter(|name| is_node(name));
     let controller = drivers.controller(&source.driver, Role::Provisioner, node).await?;
-    let [name, namespace] =
-        DELETION_SECRET.map(|key| volume.metadata.annotations.as_ref()?.get(key).cloned());
-    let secrets = if source.driver == DRIVER {
-        // It deletes through an ordinary mount.
-        secrets(store, source.node_publish_secret_ref.as_ref())?
-    } else {
-        // The Secret may have been deleted together with the claim; the driver can say if it minds.
-        secrets(store, Some(&SecretReference { name, namespace })).unwrap_or_default()
+    let secrets = match secrets(store, deletion_secret(volume).as_ref()) {
+        // The Secret may have been deleted long ago; another driver can say if it minds.
+        Err(_) if source.driver != DRIVER => Map::new(),
+        secrets => secrets?,
     };
     let request = wire::DeleteVolumeRequest { volume_id: source.volume_handle.clone(), secrets };
     let _one_call = drivers.lock_volume(&source.driver, &source.volume_handle).await;
@@ -187,55 +183,20 @@ pub async fn delete(
     }
 }
 
-/// Has a volume expanded whose driver needs no step on the node for that.
-pub async fn expand(
-    drivers: &Drivers,
-    volume: &PersistentVolume,
-    claim: &PersistentVolumeClaim,
-) -> Result<()> {
-    let source = volume.spec.clone().and_then(|spec| spec.csi).unwrap_or_default();
-    let controller = drivers.controller(&source.driver, Role::Provisioner, None).await?;
-    let range = wire::CapacityRange { required_bytes: requested_bytes(claim), limit_bytes: 0 };
-    let request = wire::ControllerExpandVolumeRequest {
-        volume_id: source.volume_handle,
-        capacity_range: Some(range),
-    };
-    let expanded = controller.client.call(request, controller.timeout).await;
-    expanded.map(drop).map_err(|error| failed(&source.driver, &error))
+/// Returns the Secret of a volume's DeleteVolume.
+pub fn deletion_secret(volume: &PersistentVolume) -> Option<SecretReference> {
+    let source = volume.spec.as_ref()?.csi.as_ref()?;
+    if source.driver == DRIVER {
+        // It deletes through an ordinary mount.
+        return source.node_publish_secret_ref.clone();
+    }
+    let [name, namespace] = DELETION_SECRET.map(|key| volume.annotation(key).map(String::from));
+    Some(SecretReference { name, namespace })
 }
 
-fn requested_bytes(claim: &PersistentVolumeClaim) -> i64 {
-    requested_size(claim).map_or(0, |size| size.value())
-}
-
-fn content_source(
-    store: &Store,
-    claim: &PersistentVolumeClaim,
-) -> Result<Option<wire::VolumeContentSource>> {
-    let spec = claim.spec.clone().unwrap_or_default();
-    let by_reference = spec.data_source_ref.map(|source| (source.kind, source.name));
-    let Some((kind, name)) =
-        spec.data_source.map(|source| (source.kind, source.name)).or(by_reference)
-    else {
-        return Ok(None);
-    };
-    ensure!(
-        kind == "PersistentVolumeClaim",
-        "a dataSource of kind {kind} needs a cluster; clone a claim instead"
-    );
-    let original = store.require::<PersistentVolumeClaim>(claim.namespace(), &name)?;
-    let handle = || {
-        let volume =
-            store.get::<PersistentVolume>("", original.spec.as_ref()?.volume_name.as_ref()?)?;
-        Some(volume.spec.as_ref()?.csi.as_ref()?.volume_handle.clone())
-    };
-    let volume_id = handle().ok_or_else(|| {
-        Awaited::Progress.because(format!("claim {name} is not bound to a CSI volume"))
-    })?;
-    Ok(Some(wire::VolumeContentSource {
-        snapshot: None,
-        volume: Some(wire::VolumeSource { volume_id }),
-    }))
+/// Returns the node whose controller has made a volume or a snapshot's content.
+pub fn home(object: &impl Resource) -> Option<&str> {
+    object.annotation(PROVISIONED_ON)
 }
 
 /// Every node that has the driver and that the class allows, with the pod's node first.

@@ -60,6 +60,32 @@ pub(super) struct Source {
 }
 
 impl Source {
+    pub fn of(persistent: &PersistentVolume, read_only: bool) -> Self {
+        let spec = persistent.spec.clone().unwrap_or_default();
+        let volume = spec.csi.unwrap_or_default();
+        Self {
+            name: persistent.name().to_owned(),
+            driver: volume.driver,
+            handle: volume.volume_handle,
+            access: Access {
+                block: spec.volume_mode.as_deref() == Some("Block"),
+                fs_type: volume.fs_type.unwrap_or_default(),
+                mount_flags: spec.mount_options.unwrap_or_default(),
+            },
+            access_modes: spec.access_modes.unwrap_or_default(),
+            attributes: volume.volume_attributes.unwrap_or_default(),
+            inline: false,
+            read_only,
+            secret: volume.node_publish_secret_ref,
+        }
+    }
+
+    /// Returns the access mode that the attacher and the resizer go by.
+    pub fn widest_mode(&self) -> &str {
+        let widest = self.access_modes.iter().find(|mode| *mode == "ReadWriteMany");
+        widest.or(self.access_modes.first()).map_or("", String::as_str)
+    }
+
     /// Returns the capability to send to the node plugin. The kubelet looks at the first access
     /// mode alone.
     pub fn node_capability(
@@ -114,23 +140,8 @@ pub async fn publish_persistent(
     read_only: bool,
     attempt: Attempt,
 ) -> Result<Volume> {
-    let spec = persistent.spec.clone().unwrap_or_default();
-    let volume = spec.csi.unwrap_or_default();
-    let source = Source {
-        name: persistent.name().to_owned(),
-        driver: volume.driver.clone(),
-        handle: volume.volume_handle.clone(),
-        access: Access {
-            block: spec.volume_mode.as_deref() == Some("Block"),
-            fs_type: volume.fs_type.clone().unwrap_or_default(),
-            mount_flags: spec.mount_options.unwrap_or_default(),
-        },
-        access_modes: spec.access_modes.unwrap_or_default(),
-        attributes: volume.volume_attributes.clone().unwrap_or_default(),
-        inline: false,
-        read_only,
-        secret: volume.node_publish_secret_ref.clone(),
-    };
+    let source = Source::of(persistent, read_only);
+    let volume = persistent.spec.clone().and_then(|spec| spec.csi).unwrap_or_default();
     let (driver, settings) = find_driver(pod, &source)?;
     let _one_call = take_turn(pod, &source.driver, &source.handle).await;
     let staged = match &*source.driver {
@@ -143,7 +154,7 @@ pub async fn publish_persistent(
 
 /// Waits until no other call for the volume is under way. A Mounter takes one for each pod, so that
 /// one pod's flush does not hold up another's start.
-async fn take_turn(pod: &Volumes, driver: &str, handle: &str) -> OwnedMutexGuard<()> {
+pub(super) async fn take_turn(pod: &Volumes, driver: &str, handle: &str) -> OwnedMutexGuard<()> {
     let own = if driver == DRIVER { pod.pod.uid() } else { "" };
     pod.node.drivers.lock_volume(driver, &format!("{handle}{own}")).await
 }

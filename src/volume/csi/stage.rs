@@ -52,6 +52,9 @@ struct Record {
     /// The boot in which the volume was staged. A reboot takes the staging mount away, and changes
     /// this.
     staged_in: String,
+    /// The size of the last NodeExpandVolume.
+    #[serde(default)]
+    expanded_to: i64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +77,7 @@ impl Step {
 }
 
 /// One volume on one node. Its user holds the volume's lock.
-struct OnNode<'a> {
+pub struct OnNode<'a> {
     node: &'a VolumeContext,
     identity: Identity,
     record: Record,
@@ -88,8 +91,7 @@ pub async fn hold(
     driver: &RegisteredPlugin,
 ) -> Result<Staged> {
     let node = &*pod.node;
-    let identity = Identity { driver: source.driver.clone(), handle: source.handle.clone() };
-    let mut on_node = OnNode::read(node, identity)?;
+    let mut on_node = OnNode::of(node, source)?;
     if on_node.record.pods.insert(pod.pod.uid().to_owned()) {
         let notes = node.files.create_dir(&notes_dir(pod), 0o750)?;
         record::write(&notes.join(&source.name), &on_node.identity, node.keep)?;
@@ -101,15 +103,10 @@ pub async fn hold(
         on_node.save()?;
     }
     on_node.attach(source, volume, driver).await?;
-    let stages = driver.has(NodeCapability::StageUnstageVolume);
-    if stages {
+    if driver.has(NodeCapability::StageUnstageVolume) {
         on_node.stage(source, volume, driver, pod).await?;
     }
-    let path = if stages || source.access.block {
-        driver.path(&node.files, &on_node.staging())
-    } else {
-        String::new()
-    };
+    let path = on_node.staging_path(driver);
     Ok(Staged { publish_context: on_node.record.publish_context, path })
 }
 
@@ -140,6 +137,28 @@ fn notes_dir(pod: &Volumes) -> PathBuf {
 }
 
 impl<'a> OnNode<'a> {
+    pub fn of(node: &'a VolumeContext, source: &Source) -> Result<Self> {
+        Self::read(node, Identity { driver: source.driver.clone(), handle: source.handle.clone() })
+    }
+
+    /// Returns the `staging_target_path` of the calls that follow the staging.
+    pub fn staging_path(&self, driver: &RegisteredPlugin) -> String {
+        if driver.has(NodeCapability::StageUnstageVolume) || self.record.block {
+            driver.path(&self.node.files, &self.staging())
+        } else {
+            String::new()
+        }
+    }
+
+    pub fn has_been_expanded_to(&self, bytes: i64) -> bool {
+        self.record.expanded_to >= bytes
+    }
+
+    pub fn note_expansion(&mut self, bytes: i64) -> Result<()> {
+        self.record.expanded_to = bytes;
+        self.save()
+    }
+
     fn read(node: &'a VolumeContext, identity: Identity) -> Result<Self> {
         let mut volume = Self { node, identity, record: Record::default() };
         volume.record = record::read(&volume.record_file(), CURE)?.unwrap_or_default();
@@ -202,18 +221,11 @@ impl<'a> OnNode<'a> {
         if access.fs_type.is_empty() {
             access.fs_type.clone_from(&controller.default_fs_type);
         }
-        // Unlike the kubelet, the attacher goes by the widest access mode.
-        let modes = &source.access_modes;
-        let widest = modes.iter().find(|mode| *mode == "ReadWriteMany").or(modes.first());
         let multi_writer = controller.has(ControllerCapability::SingleNodeMultiWriter);
         let request = wire::ControllerPublishVolumeRequest {
             volume_id: source.handle.clone(),
             node_id: driver.node_id.clone(),
-            volume_capability: Some(access.capability(
-                widest.map_or("", String::as_str),
-                multi_writer,
-                None,
-            )),
+            volume_capability: Some(access.capability(source.widest_mode(), multi_writer, None)),
             readonly: volume.read_only == Some(true)
                 && controller.has(ControllerCapability::PublishReadonly),
             secrets: secrets(&self.node.store, volume.controller_publish_secret_ref.as_ref())?,

@@ -6,11 +6,21 @@ use super::Dice;
 use super::slot::Slot;
 
 /// Each call that does something at a driver, and the one that undoes it.
-pub const CALLS: [[&str; 2]; 4] = [
+pub const CALLS: [[&str; 2]; 5] = [
+    ["CreateSnapshot", "DeleteSnapshot"],
     ["CreateVolume", "DeleteVolume"],
     ["ControllerPublishVolume", "ControllerUnpublishVolume"],
     ["NodeStageVolume", "NodeUnstageVolume"],
     ["NodePublishVolume", "NodeUnpublishVolume"],
+];
+
+/// The calls of a claim that grows and is copied.
+pub const OF_COPIES: [&str; 5] = [
+    "CreateSnapshot",
+    "DeleteSnapshot",
+    "ControllerExpandVolume",
+    "NodeExpandVolume",
+    "CreateVolume",
 ];
 
 /// Those of the driver, the full disk, a silence and an outage last until the sequence ends.
@@ -37,9 +47,10 @@ pub enum Fault {
 
 impl Fault {
     pub fn random(dice: &mut Dice, slot: Slot) -> Self {
-        let call = dice.pick(CALLS.as_flattened());
+        let call =
+            dice.pick(if slot == Slot::Copied { &OF_COPIES } else { CALLS[1..].as_flattened() });
         let of_slot: &[Self] = match slot {
-            Slot::Csi => &[
+            Slot::Csi | Slot::Copied => &[
                 Self::Kill(0, "test-driver"),
                 Self::Refuse(call),
                 Self::Doubt(call),

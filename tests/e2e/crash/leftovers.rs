@@ -63,7 +63,10 @@ pub fn unanswered(driver: &TestDriver, refused: &BTreeSet<&str>) -> Vec<String> 
     let mut open = BTreeSet::new();
     for (method, request) in driver.calls() {
         let Some([doing, _]) = CALLS.iter().find(|pair| pair.contains(&&*method)) else { continue };
-        let volume = request["volume_id"].as_str().or(request["name"].as_str()).unwrap();
+        let volume = ["volume_id", "name", "snapshot_id"]
+            .iter()
+            .find_map(|it| request[it].as_str())
+            .unwrap();
         let call = format!("{doing} {volume} {}", request["target_path"]);
         if method != *doing {
             open.remove(&call);

@@ -13,8 +13,8 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::sandbox::sandbox;
-use fault::Fault;
-use slot::SLOTS;
+use fault::{Fault, OF_COPIES};
+use slot::{SLOTS, Slot};
 use world::World;
 
 const KILLS: usize = 200;
@@ -59,6 +59,28 @@ fn serve_converges_after_a_kill_at_any_point() {
                 pod["status"]["containerStatuses"][0]["restartCount"] != 0
             };
             assert!(!pods.iter().any(restarts), "{pods:#?}");
+        }
+        world.end();
+    });
+}
+
+#[test]
+fn each_call_of_snapshots_and_expansion_may_fail_or_hang_around_a_kill() {
+    sandbox(|sandbox| {
+        let (mut world, mut dice) = (World::new(sandbox), Dice::new());
+        for call in OF_COPIES {
+            for fault in [Fault::Refuse(call), Fault::Doubt(call), Fault::Hang(call, true)] {
+                let (grows, deletes) = (call.contains("Expand"), call.starts_with("Delete"));
+                if grows || deletes {
+                    world.change(Slot::Copied, true, Fault::None, Duration::ZERO);
+                    world.converge();
+                }
+                world.change(Slot::Copied, !deletes, fault, Duration::ZERO);
+                world.await_fault(call);
+                world.change(Slot::Copied, dice.below(2) == 0, Fault::KillNode, dice.pause());
+                world.converge();
+                world.empty();
+            }
         }
         world.end();
     });

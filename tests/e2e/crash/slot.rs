@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::csi_snapshots::{restored, snapshot};
 use crate::mounter_fixtures;
-use crate::pods::{claim, container, host_path, object, of_claim, pod, workload};
+use crate::pods::{claim, container, host_path, merged, object, of_claim, pod, workload};
 use crate::serve::FOREVER;
 use crate::test_driver::DRIVER;
 
@@ -17,6 +18,8 @@ pub enum Slot {
     Networked,
     Claim,
     Csi,
+    /// A driver's claim that grows with each version, its snapshot, and a claim restored from that.
+    Copied,
     /// It reads on from its volume, and has the canaries nested in that too.
     Mounter,
     /// The same through a relay.
@@ -24,11 +27,12 @@ pub enum Slot {
     MountPod,
 }
 
-pub const SLOTS: [Slot; 7] = [
+pub const SLOTS: [Slot; 8] = [
     Slot::Nested,
     Slot::Networked,
     Slot::Claim,
     Slot::Csi,
+    Slot::Copied,
     Slot::Mounter,
     Slot::Relayed,
     Slot::MountPod,
@@ -39,8 +43,14 @@ impl Slot {
         format!("{self:?}").to_lowercase()
     }
 
-    pub fn has_claim(self) -> bool {
-        matches!(self, Self::Claim | Self::Csi)
+    /// The kinds of its claims, volumes and snapshots, once for each object.
+    pub fn storage(self) -> Vec<&'static str> {
+        let pair = ["PersistentVolume", "PersistentVolumeClaim"];
+        match self {
+            Self::Claim | Self::Csi => pair.to_vec(),
+            Self::Copied => [pair, pair, ["VolumeSnapshot", "VolumeSnapshotContent"]].concat(),
+            _ => Vec::new(),
+        }
     }
 
     pub fn has_mounter(self) -> bool {
@@ -50,7 +60,7 @@ impl Slot {
     /// A new `version` changes a ConfigMap, and replaces the pod of a Deployment.
     pub fn objects(self, scratch: &Path, version: usize) -> Vec<Value> {
         let name = self.name();
-        let version = version.to_string();
+        let (size, version) = (format!("{}Mi", 8 + version), version.to_string());
         let mut objects = vec![object("ConfigMap", &name, json!({"data": {"version": version}}))];
         let mut volumes = vec![
             host_path("data", scratch.join("data")),
@@ -88,6 +98,16 @@ impl Slot {
                 add(json!({"csi": {"driver": DRIVER}}), "inline");
                 objects.push(claim(&name, json!({"storageClassName": "csi"})));
                 "[ -e /claim/publishes -a -e /inline/publishes ]"
+            }
+            Self::Copied => {
+                let sized = |claim, size: &str| {
+                    merged(claim, json!({"spec": {"resources": {"requests": {"storage": size}}}}))
+                };
+                add(of_claim("", &name), "claim");
+                add(of_claim("", "restored"), "restored");
+                objects.push(sized(claim(&name, json!({"storageClassName": "csi"})), &size));
+                objects.extend([snapshot(&name, &name), sized(restored("restored", &name), "1Ti")]);
+                "[ -e /claim/publishes -a -e /restored/publishes ]"
             }
             Self::Mounter | Self::Relayed => {
                 add(mounter_fixtures::volume(&name, "docs"), "share");

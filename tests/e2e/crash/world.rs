@@ -32,6 +32,8 @@ pub struct World {
     /// The slots whose last change the node did not acknowledge. It has to carry out the others alone.
     unacknowledged: BTreeSet<Slot>,
     refused_calls: BTreeSet<&'static str>,
+    /// How many calls the driver had before the last change.
+    earlier_calls: usize,
     uids: BTreeSet<String>,
     idle: Option<Holdings>,
 }
@@ -63,14 +65,27 @@ impl World {
             last_version: 0,
             unacknowledged: BTreeSet::new(),
             refused_calls: BTreeSet::new(),
+            earlier_calls: 0,
             uids: BTreeSet::new(),
             idle: None,
         };
         let utility = merged(switchable(), json!({"hostNetwork": true}));
-        let flags = ["--controller", "--attach", "--stage", "--write-files"];
+        let flags = [
+            "--controller",
+            "--attach",
+            "--stage",
+            "--write-files",
+            "--snapshots",
+            "--expand=online",
+        ];
         apply(&[
             world.driver.manifest(&flags, json!({})).into(),
-            object("StorageClass", "csi", json!({"provisioner": DRIVER})),
+            object(
+                "StorageClass",
+                "csi",
+                json!({"provisioner": DRIVER, "allowVolumeExpansion": true}),
+            ),
+            crate::csi_snapshots::class("Delete"),
             mounter("mounter", utility.clone()),
             mounter("relayed", transparent("Write", utility)),
             mount_pod.into(),
@@ -93,6 +108,7 @@ impl World {
     pub fn change(&mut self, slot: Slot, applies: bool, fault: Fault, pause: Duration) {
         println!("{} {slot:?}, {fault:?}, {pause:?}", if applies { "apply" } else { "delete" });
         self.last_version += 1;
+        self.earlier_calls = self.driver.calls().len();
         self.wanted.remove(&slot);
         self.wanted.extend(applies.then_some((slot, self.last_version)));
         if let Some((call, setting)) = fault.of_driver() {
@@ -144,10 +160,18 @@ impl World {
         }
     }
 
+    /// Waits until the driver has had `call` since the last change.
+    pub fn await_fault(&self, call: &str) {
+        self.until(|| {
+            let has_come = self.driver.calls()[self.earlier_calls..].iter().any(|it| it.0 == call);
+            has_come.then_some(()).ok_or(format!("{call} does not come"))
+        });
+    }
+
     /// Waits until the pods have gone whose deletion the node has acknowledged. Only a driver's
     /// fault may hold that up, and a mount pod that a full disk keeps from restarting.
     pub fn await_deletions(&self) {
-        let needs_others = |slot: &Slot| matches!(slot, Slot::Csi | Slot::MountPod);
+        let needs_others = |slot: &Slot| matches!(slot, Slot::Csi | Slot::Copied | Slot::MountPod);
         let is_deleted = |slot: &Slot| !self.wants(*slot) && !self.unacknowledged.contains(slot);
         for slot in SLOTS.iter().filter(|slot| is_deleted(slot) && !needs_others(slot)) {
             self.until(|| match ctl(&format!("get pods -l app={} -o name", slot.name())) {
@@ -174,13 +198,12 @@ impl World {
     }
 
     fn settled(&self) -> Result<Vec<Value>, String> {
-        let listed: Value = ctl("get pods,pvc,pv -A -o json").parse().unwrap();
+        let listed: Value = ctl("get pods,pvc,pv,vs,vsc -A -o json").parse().unwrap();
         let mut expected = vec![format!("Pod {DRIVER}"), "Pod mount-pod".to_owned()];
         for slot in self.wanted.keys() {
             expected.push(format!("Pod {}", slot.name()));
             expected.extend(slot.has_mounter().then(|| "Pod ".to_owned()));
-            let storage = ["PersistentVolume ", "PersistentVolumeClaim "].map(String::from);
-            expected.extend(storage.into_iter().filter(|_| slot.has_claim()));
+            expected.extend(slot.storage().into_iter().map(|kind| format!("{kind} ")));
         }
         let (mut found, mut pods) = (Vec::new(), Vec::new());
         for item in listed["items"].as_array().unwrap() {
@@ -192,8 +215,10 @@ impl World {
                     .as_str()
                     .is_none_or(|it| it == version.to_string())
             });
-            let is_ready =
-                status["phase"] == "Bound" || status["containerStatuses"][0]["ready"] == true;
+            let has_its_size = status["capacity"] == item["spec"]["resources"]["requests"];
+            let is_ready = status["phase"] == "Bound" && has_its_size
+                || status["readyToUse"] == true
+                || status["containerStatuses"][0]["ready"] == true;
             if !is_ready || !is_current || !metadata["deletionTimestamp"].is_null() {
                 return Err(format!("{} is not ready", metadata["name"]));
             }
@@ -254,7 +279,7 @@ impl World {
                 Err(why) => assert!(
                     Instant::now() < deadline,
                     "{why}\n{}\n{}",
-                    try_ctl("describe pods,pvc,pv -A"),
+                    try_ctl("describe pods,pvc,pv,vs -A"),
                     self.node().stderr()
                 ),
             }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use tonic::Status;
 
 use crate::volume::Volume;
-use crate::{Driver, Work, offered};
+use crate::{Driver, Growth, Work, offered};
 use mountlet::internal::csi::wire::{self, *};
 
 /// The key of `publish_context` that names the node.
@@ -15,6 +15,10 @@ impl Work for ControllerGetCapabilitiesRequest {
         Ok(offered([
             (true, ControllerCapability::CreateDeleteVolume),
             (driver.attach, ControllerCapability::PublishUnpublishVolume),
+            (driver.snapshots, ControllerCapability::CreateDeleteSnapshot),
+            (driver.snapshots, ControllerCapability::ListSnapshots),
+            (driver.snapshots, ControllerCapability::CloneVolume),
+            (driver.expands_beside(Growth::Node), ControllerCapability::ExpandVolume),
             (driver.multi_writer, ControllerCapability::SingleNodeMultiWriter),
         ]))
     }
@@ -29,13 +33,16 @@ impl Work for CreateVolumeRequest {
             !volume.exists() || volume.capacity == capacity,
             Status::already_exists("the volume exists with another size")
         );
+        if let Some(source) = self.volume_content_source.as_ref().filter(|_| !volume.exists()) {
+            crate::snapshot::fill(driver, &mut volume, source)?;
+        }
         volume.capacity = capacity;
         volume.save()?;
         let volume = wire::Volume {
             capacity_bytes: capacity,
             volume_id: self.name,
             volume_context: self.parameters,
-            content_source: None,
+            content_source: self.volume_content_source,
             accessible_topology: driver.topology().into_iter().collect(),
         };
         Ok(CreateVolumeResponse { volume: Some(volume) })
@@ -51,6 +58,25 @@ impl Work for DeleteVolumeRequest {
         );
         volume.delete(driver)?;
         Ok(DeleteVolumeResponse {})
+    }
+}
+
+impl Work for ControllerExpandVolumeRequest {
+    fn work(self, driver: &Driver) -> Result<Self::Response> {
+        ensure!(driver.expands_beside(Growth::Node), Status::unimplemented("it was not offered"));
+        let mut volume = Volume::open(driver, &self.volume_id)?;
+        ensure!(volume.exists(), Status::not_found("no such volume"));
+        ensure!(
+            driver.expand != Some(Growth::Offline) || volume.targets.is_empty(),
+            Status::failed_precondition("the volume is published")
+        );
+        let required = self.capacity_range.unwrap_or_default().required_bytes;
+        volume.capacity = volume.capacity.max(required);
+        volume.save()?;
+        Ok(ControllerExpandVolumeResponse {
+            capacity_bytes: volume.capacity,
+            node_expansion_required: driver.expands_beside(Growth::Controller),
+        })
     }
 }
 

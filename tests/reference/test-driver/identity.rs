@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Driver, Work, offered};
+use crate::{Driver, Growth, Work, offered};
 use mountlet::internal::csi::wire::*;
 
 impl Work for GetPluginInfoRequest {
@@ -17,10 +17,15 @@ impl Work for GetPluginInfoRequest {
 
 impl Work for GetPluginCapabilitiesRequest {
     fn work(self, driver: &Driver) -> Result<Self::Response> {
-        Ok(offered([
+        let services: Self::Response = offered([
             (driver.controller, PluginCapability::ControllerService),
             (driver.topology().is_some(), PluginCapability::VolumeAccessibilityConstraints),
-        ]))
+        ]);
+        Ok(match driver.expand {
+            None => services,
+            Some(Growth::Offline) => services.with_expansion(Expansion::Offline),
+            Some(_) => services.with_expansion(Expansion::Online),
+        })
     }
 }
 

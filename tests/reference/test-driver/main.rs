@@ -7,12 +7,15 @@
 //! | `calls.jsonl` | `method` and `request`, secrets included, of each call as it arrives |
 //! | `faults/METHOD` | the fault that a test has set, see `fault.rs` |
 //! | `volumes/ID/` | `state.json`, and the content: the folder `files` or the file `block` |
-//! | `deleted/ID/` | the same, once the volume is deleted |
+//! | `snapshots/ID/` | the same, for a snapshot |
+//! | `deleted/ID/` | the same, once either is deleted |
+//! | `uploading` | if it exists, no snapshot is ready |
 
 mod controller;
 mod fault;
 mod identity;
 mod node;
+mod snapshot;
 mod volume;
 
 use std::fs::{self, File};
@@ -58,6 +61,12 @@ struct Driver {
     /// Offer and require ControllerPublishVolume
     #[arg(long, requires = "controller")]
     attach: bool,
+    /// Offer snapshots and clones, of files
+    #[arg(long, requires = "controller")]
+    snapshots: bool,
+    /// Offer expansion
+    #[arg(long, value_enum, requires = "controller")]
+    expand: Option<Growth>,
     /// Offer and require NodeStageVolume
     #[arg(long)]
     stage: bool,
@@ -83,6 +92,18 @@ struct Driver {
     /// Report success on unpublish, and leave the mount
     #[arg(long)]
     leave_mount: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Growth {
+    /// In the controller, and then on the node
+    Online,
+    /// The same, but the controller refuses a volume that is published
+    Offline,
+    /// In the controller alone
+    Controller,
+    /// On the node alone
+    Node,
 }
 
 fn key_and_value(text: &str) -> Result<(String, String)> {
@@ -145,6 +166,7 @@ fn server(driver: &Arc<Driver>) -> Server<Driver> {
         .on(Driver::answer::<NodeUnstageVolumeRequest>)
         .on(Driver::answer::<NodePublishVolumeRequest>)
         .on(Driver::answer::<NodeUnpublishVolumeRequest>)
+        .on(Driver::answer::<NodeExpandVolumeRequest>)
         .on(Driver::answer::<NodeGetVolumeStatsRequest>);
     if !driver.controller {
         return server;
@@ -155,6 +177,10 @@ fn server(driver: &Arc<Driver>) -> Server<Driver> {
         .on(Driver::answer::<DeleteVolumeRequest>)
         .on(Driver::answer::<ControllerPublishVolumeRequest>)
         .on(Driver::answer::<ControllerUnpublishVolumeRequest>)
+        .on(Driver::answer::<ControllerExpandVolumeRequest>)
+        .on(Driver::answer::<CreateSnapshotRequest>)
+        .on(Driver::answer::<ListSnapshotsRequest>)
+        .on(Driver::answer::<DeleteSnapshotRequest>)
 }
 
 impl Driver {
@@ -178,6 +204,11 @@ impl Driver {
         let mut calls =
             File::options().append(true).create(true).open(self.data.join("calls.jsonl"))?;
         Ok(calls.write_all(line.as_bytes())?)
+    }
+
+    /// Tells whether it expands volumes, and not on the `other` side alone.
+    fn expands_beside(&self, other: Growth) -> bool {
+        self.expand.is_some_and(|growth| growth != other)
     }
 
     fn topology(&self) -> Option<Topology> {

@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::controller::ATTACHED_TO;
 use crate::volume::{Volume, file_name};
-use crate::{Driver, Work, offered, replace};
+use crate::{Driver, Growth, Work, offered, replace};
 use mountlet::internal::csi::wire::*;
 
 const COUNTER: &str = "publishes";
@@ -35,6 +35,7 @@ impl Work for NodeGetCapabilitiesRequest {
             (driver.stage, NodeCapability::StageUnstageVolume),
             (true, NodeCapability::GetVolumeStats),
             (true, NodeCapability::VolumeCondition),
+            (driver.expands_beside(Growth::Controller), NodeCapability::ExpandVolume),
             (driver.multi_writer, NodeCapability::SingleNodeMultiWriter),
             (driver.mount_group, NodeCapability::VolumeMountGroup),
         ]))
@@ -138,6 +139,23 @@ impl Work for NodeUnpublishVolumeRequest {
             }
         }
         Ok(NodeUnpublishVolumeResponse {})
+    }
+}
+
+impl Work for NodeExpandVolumeRequest {
+    fn work(self, driver: &Driver) -> Result<Self::Response> {
+        let is_offered = driver.expands_beside(Growth::Controller);
+        ensure!(is_offered, Status::unimplemented("it was not offered"));
+        let mut volume = Volume::open(driver, &self.volume_id)?;
+        ensure!(volume.targets.contains(&self.volume_path), Status::not_found("not published"));
+        let required = self.capacity_range.unwrap_or_default().required_bytes;
+        ensure!(
+            volume.capacity >= required || driver.expand == Some(Growth::Node),
+            Status::failed_precondition("the controller has not expanded it")
+        );
+        volume.capacity = volume.capacity.max(required);
+        volume.save()?;
+        Ok(NodeExpandVolumeResponse { capacity_bytes: volume.capacity })
     }
 }
 

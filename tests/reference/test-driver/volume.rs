@@ -32,8 +32,16 @@ pub struct Volume {
 impl Volume {
     /// Any id will do, as a static PersistentVolume brings its own. It exists once it is saved.
     pub fn open(driver: &Driver, id: &str) -> Result<Self> {
-        ensure!(!id.is_empty(), Status::invalid_argument("the volume has no id"));
-        let dir = driver.data.join("volumes").join(file_name(id));
+        Self::read(&driver.data.join("volumes"), id)
+    }
+
+    pub fn snapshot(driver: &Driver, id: &str) -> Result<Self> {
+        Self::read(&driver.data.join("snapshots"), id)
+    }
+
+    fn read(folder: &Path, id: &str) -> Result<Self> {
+        ensure!(!id.is_empty(), Status::invalid_argument("the id is missing"));
+        let dir = folder.join(file_name(id));
         let state = match fs::read(dir.join("state.json")) {
             Err(error) if error.kind() == ErrorKind::NotFound => Self::default(),
             json => serde_json::from_slice(&json?)?,
@@ -42,7 +50,7 @@ impl Volume {
     }
 
     pub fn exists(&self) -> bool {
-        self.dir.exists()
+        self.dir.join("state.json").exists()
     }
 
     pub fn save(&self) -> Result<()> {
@@ -52,7 +60,7 @@ impl Volume {
 
     /// Moves the volume aside: a pod's mounts may have propagated into it.
     pub fn delete(self, driver: &Driver) -> Result<()> {
-        if self.exists() {
+        if self.dir.exists() {
             let mut grave = driver.data.join("deleted");
             fs::create_dir_all(&grave)?;
             grave.extend(self.dir.file_name());

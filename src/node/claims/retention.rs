@@ -1,0 +1,64 @@
+//! Deleted Mounters and Secrets stay while the deletion of a volume or a snapshot needs them. They
+//! are mostly in one file with their claims, and so are deleted together.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::{
+    PersistentVolume, PersistentVolumeClaim as Claim, SecretReference,
+};
+
+use super::{ClaimController, folders, snapshots, volume_of};
+use crate::manifest::{Key, Kind, Resource};
+use crate::node::api_server::KEPT_FOR_CLAIMS;
+use crate::node::object::is_deleting;
+use crate::store::Store;
+use crate::volume::csi;
+
+/// Removes the deleted objects that no deletion waits for.
+pub fn forget_unneeded(claims: &ClaimController) -> Result<()> {
+    let api = &claims.api;
+    let objects = KEPT_FOR_CLAIMS.into_iter().flat_map(|kind| api.store.objects(kind));
+    for key in objects.filter(|it| it.metadata().deletion_timestamp.is_some()).map(|it| it.key()) {
+        // An owner may have gone a moment ago.
+        claims.collect_garbage()?;
+        if !is_needed(&api.store, &key) {
+            api.forget(&key)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_needed(store: &Store, key: &Key) -> bool {
+    if key.kind == Kind::Mounter {
+        let volumes = folders::leaving_volumes(store);
+        return volumes
+            .iter()
+            .filter_map(|it| folders::attributes(it))
+            .any(|it| it.mounter == key.name);
+    }
+    let is_deleted = |volume: &&Arc<PersistentVolume>| {
+        let policy =
+            volume.spec.as_ref().and_then(|it| it.persistent_volume_reclaim_policy.as_deref());
+        policy == Some("Delete")
+    };
+    let (volumes, contents) =
+        (volumes_of_leaving_claims(store), snapshots::leaving_contents(store));
+    let of_volumes = volumes.iter().filter(is_deleted).filter_map(|it| csi::deletion_secret(it));
+    let of_contents = contents.iter().map(|it| csi::snapshot::deletion_secret(it));
+    let wanted =
+        SecretReference { name: Some(key.name.clone()), namespace: Some(key.namespace.clone()) };
+    of_volumes.chain(of_contents).any(|secret| secret == wanted)
+}
+
+/// Returns the volumes of the claims that are being deleted, or whose owners are.
+pub(super) fn volumes_of_leaving_claims(store: &Store) -> Vec<Arc<PersistentVolume>> {
+    let goes = |claim: &Claim| {
+        let mut owners = claim.metadata.owner_references.iter().flatten().filter_map(|owner| {
+            store.object(&Key::new(Kind::from_name(&owner.kind)?, claim.namespace(), &owner.name))
+        });
+        is_deleting(claim) || owners.any(|owner| owner.metadata().deletion_timestamp.is_some())
+    };
+    let claims = store.list::<Claim>().into_iter().filter(|claim| goes(claim));
+    claims.filter_map(|claim| volume_of(store, &claim)).collect()
+}
