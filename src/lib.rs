@@ -12,6 +12,7 @@ mod cluster;
 mod container;
 mod csi;
 mod diagnose;
+mod dns;
 mod driver;
 mod embedded;
 mod executor;

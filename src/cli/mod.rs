@@ -81,7 +81,10 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    if let Some(code) = crate::mounter::call::main().or_else(crate::standalone::helper_main) {
+    if let Some(code) = crate::mounter::call::main()
+        .or_else(crate::standalone::helper_main)
+        .or_else(crate::dns::main)
+    {
         return code;
     }
     if let Err(error) = log::init() {

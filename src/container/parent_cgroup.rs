@@ -83,6 +83,16 @@ impl ParentCgroup {
         Ok(self.name())
     }
 
+    /// Takes in a process that has to last as the containers do. systemd would end it with the
+    /// service that has started it. Blocks.
+    pub fn take_in(&self, pid: u32) -> Result<()> {
+        if self.prepare()? == self.scope() {
+            cgroup::join_parent(&self.scope(), pid)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Gives the group its CPU weight. That waits for a lock of the kernel, so no start waits for it.
     pub fn weigh(&self) {
         let is_due = match &mut *self.state.lock() {

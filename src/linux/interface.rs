@@ -3,10 +3,12 @@
 use std::ffi::CString;
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFHWADDR, SIOCSIFNETMASK};
+use linux_raw_sys::ioctl::{
+    SIOCADDRT, SIOCDELRT, SIOCSIFADDR, SIOCSIFFLAGS, SIOCSIFHWADDR, SIOCSIFNETMASK,
+};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 const SIOCBRADDBR: u32 = 0x89a0;
@@ -50,15 +52,19 @@ fn control(request: u32, name: &str, value: &[u8]) -> io::Result<()> {
     let (name_field, value_field) = buffer.split_at_mut(libc::IFNAMSIZ);
     io::Write::write_all(&mut &mut name_field[..], name.as_bytes_with_nul())?;
     io::Write::write_all(&mut &mut value_field[..], value)?;
-    let socket = rustix::net::socket_with(
+    let socket = any_socket()?;
+    // SAFETY: each request used here reads at most one `ifreq`, and follows no pointer in it.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), request as _, buffer.as_mut_ptr()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn any_socket() -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(
         AddressFamily::INET,
         SocketType::DGRAM,
         SocketFlags::CLOEXEC,
         None,
-    )?;
-    // SAFETY: each request used here reads at most one `ifreq`, and follows no pointer in it.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), request as _, buffer.as_mut_ptr()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    )?)
 }
 
 /// An IPv4 route of the main table.
@@ -67,6 +73,37 @@ pub struct Route {
     pub interface: String,
     pub destination: Ipv4Addr,
     pub netmask: Ipv4Addr,
+}
+
+impl Route {
+    /// Adds it, unless it is there.
+    pub fn add(&self) -> Result<()> {
+        match self.control(SIOCADDRT) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            added => added.with_context(|| format!("cannot add a route to {}", self.destination)),
+        }
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.control(SIOCDELRT)
+            .with_context(|| format!("cannot remove the route to {}", self.destination))
+    }
+
+    fn control(&self, request: u32) -> io::Result<()> {
+        let sockaddr = |address: Ipv4Addr| {
+            let mut sa_data = [0; 14];
+            sa_data[2..6].copy_from_slice(&address.octets().map(|it| it as libc::c_char));
+            libc::sockaddr { sa_family: libc::AF_INET as _, sa_data }
+        };
+        let (name, socket) = (CString::new(&*self.interface)?, any_socket()?);
+        // SAFETY: it holds only numbers and a pointer, for all of which zero is a value.
+        let mut entry: libc::rtentry = unsafe { std::mem::zeroed() };
+        (entry.rt_dst, entry.rt_genmask) = (sockaddr(self.destination), sockaddr(self.netmask));
+        (entry.rt_flags, entry.rt_dev) = (libc::RTF_UP, name.as_ptr().cast_mut());
+        // SAFETY: both requests read one `rtentry` and the name in it, which outlive the call.
+        let result = unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw mut entry) };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
 }
 
 pub fn routes() -> Result<Vec<Route>> {

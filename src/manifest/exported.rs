@@ -102,6 +102,11 @@ impl Dropped {
                     claim.resource_version = None;
                 }
             }
+            Object::Service(service) => {
+                let spec = Arc::make_mut(service).spec.get_or_insert_default();
+                self.note("clusterIP", spec.cluster_ip.take_if(|it| it != "None").is_some());
+                spec.cluster_ips = None;
+            }
             Object::VolumeSnapshotContent(content) => {
                 let snapshot = &mut Arc::make_mut(content).spec.volume_snapshot_ref;
                 self.note("volumeSnapshotRef.uid", snapshot.uid.take().is_some());

@@ -19,7 +19,6 @@ const OTHER_KINDS: &[(&str, &[&str])] = &[
             "PodTemplate",
             "ReplicationController",
             "ResourceQuota",
-            "Service",
             "ServiceAccount",
         ],
     ),
@@ -41,6 +40,7 @@ const SHORT_NAMES: &[(&str, &str)] = &[
     ("pvc", "PersistentVolumeClaim"),
     ("sc", "StorageClass"),
     ("sts", "StatefulSet"),
+    ("svc", "Service"),
 ];
 
 /// Each known kind, after its apiVersion.

@@ -45,7 +45,7 @@ fn forbidden_change(kind: Kind, old: &Value, new: &Value) -> Option<(String, &'s
         Some((field, "cannot be changed, as the object is marked immutable"))
     };
     match kind {
-        Kind::Endpoints | Kind::Mounter | Kind::VolumeSnapshotClass => None,
+        Kind::Endpoints | Kind::Service | Kind::Mounter | Kind::VolumeSnapshotClass => None,
         Kind::VolumeSnapshot => fixed(&["spec.source"]),
         Kind::VolumeSnapshotContent => fixed(&["spec.source", "spec.driver"]),
         Kind::ConfigMap => sealed(),

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1::PersistentVolume;
+use k8s_openapi::api::core::v1::{PersistentVolume, Service};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::events::Events;
-use super::object::{granted_size, has_driver};
-use crate::manifest::{self, Key, Kind, Object, STORAGE};
+use super::object::{granted_size, has_driver, is_headless};
+use crate::manifest::{self, Key, Kind, Object, Resource, STORAGE};
 use crate::store::{self, Store};
 use crate::volume::requested_size;
 
@@ -18,7 +18,7 @@ pub const WORKLOADS: [Kind; 4] = [Kind::DaemonSet, Kind::Deployment, Kind::State
 
 /// The deletion of a volume or a snapshot may need these, so they go only after it. Until then they
 /// can be corrected.
-pub const KEPT_FOR_CLAIMS: [Kind; 2] = [Kind::Mounter, Kind::Secret];
+pub const KEPT_FOR_CLAIMS: [Kind; 3] = [Kind::Mounter, Kind::Secret, Kind::Service];
 
 /// The grace period, in seconds, of a deletion that waits for nothing.
 pub const NO_GRACE: i64 = 0;
@@ -57,6 +57,7 @@ impl ApiServer {
     pub fn check_apply(&self, object: &Object) -> Result<Applied> {
         let key = object.key();
         self.store.ensure_writable(&key)?;
+        self.ensure_address_is_free(object)?;
         let Some(present) = self.store.object(&key) else { return Ok(Applied::Created) };
         let is_deleted = present.metadata().deletion_timestamp.is_some();
         if is_deleted && !KEPT_FOR_CLAIMS.contains(&key.kind) {
@@ -68,6 +69,21 @@ impl ApiServer {
         manifest::check_update(&base, object)?;
         let is_same = last.as_ref() == Some(object) && !is_deleted;
         Ok(if is_same { Applied::Unchanged } else { Applied::Configured })
+    }
+
+    fn ensure_address_is_free(&self, object: &Object) -> Result<()> {
+        let address_of =
+            |it: &Service| it.spec.as_ref()?.cluster_ip.clone().filter(|_| !is_headless(it));
+        let Some(address) = Service::from_object(object).and_then(|it| address_of(it)) else {
+            return Ok(());
+        };
+        let (key, all) = (object.key(), self.store.list::<Service>());
+        match all.iter().find(|it| it.key() != key && address_of(it).as_ref() == Some(&address)) {
+            Some(other) => {
+                bail!("{key}: spec.clusterIP: {} has {address}; leave it out", other.key())
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn apply(&self, applied: Object) -> Result<Applied> {
@@ -92,7 +108,8 @@ impl ApiServer {
     pub fn delete(&self, key: &Key, grace: Option<i64>) -> Result<()> {
         let has_work = key.kind == Kind::Pod || STORAGE.contains(&key.kind);
         let may_be_needed = KEPT_FOR_CLAIMS.contains(&key.kind)
-            && (self.store.list::<PersistentVolume>().iter().any(|it| has_driver(it))
+            && (key.kind == Kind::Service
+                || self.store.list::<PersistentVolume>().iter().any(|it| has_driver(it))
                 || !self.store.objects(Kind::VolumeSnapshotContent).is_empty());
         if !has_work && !may_be_needed && !WORKLOADS.contains(&key.kind) {
             return self.forget(key);
@@ -177,6 +194,15 @@ fn carry_over(present: &Object, next: &mut Object) {
             new.status.clone_from(&old.status);
             if old.spec.volume_snapshot_ref.uid.is_some() {
                 new.spec.volume_snapshot_ref.clone_from(&old.spec.volume_snapshot_ref);
+            }
+        }
+        (Object::Service(old), Object::Service(new)) if !is_headless(old) => {
+            let (spec, old) = (
+                Arc::make_mut(new).spec.get_or_insert_default(),
+                old.spec.clone().unwrap_or_default(),
+            );
+            if spec.cluster_ip.is_none() && spec.type_.as_deref() != Some("ExternalName") {
+                (spec.cluster_ip, spec.cluster_ips) = (old.cluster_ip, old.cluster_ips);
             }
         }
         (Object::Job(old), Object::Job(new)) => Arc::make_mut(new).status.clone_from(&old.status),

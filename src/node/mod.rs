@@ -57,6 +57,8 @@ mod role;
 pub mod run;
 mod scheduler;
 pub mod serve;
+pub mod service_names;
+mod services;
 mod settings;
 mod shutdown;
 mod sidecar;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim, Pod, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
@@ -64,4 +64,16 @@ pub fn size_due_on_node(claim: &Claim) -> Option<Quantity> {
     let state = status.allocated_resource_statuses.as_ref()?.get("storage")?;
     let size = status.allocated_resources.as_ref()?.get("storage")?;
     (state == NODE_STEP_IS_DUE).then(|| Quantity::of(size))
+}
+
+pub fn is_headless(service: &Service) -> bool {
+    service.spec.as_ref().is_some_and(|spec| spec.cluster_ip.as_deref() == Some("None"))
+}
+
+pub fn selects(service: &Service, pod: &Pod) -> bool {
+    let selector = service.spec.as_ref().and_then(|spec| spec.selector.as_ref());
+    let has =
+        |(key, value)| pod.metadata.labels.as_ref().and_then(|all| all.get(key)) == Some(value);
+    service.namespace() == pod.namespace()
+        && selector.is_some_and(|it| !it.is_empty() && it.iter().all(has))
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
-use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Service};
 
 use super::abilities::is_driver_pod;
 use super::claims;
 use super::engine::Engine;
 use super::folder::{Folder, NodeLifetime};
 use super::halt;
-use super::object::has_driver;
+use super::object::{has_driver, selects};
 use super::orphans;
 use super::role::Role;
 use super::settings::Options;
@@ -22,6 +22,7 @@ use crate::manifest::mounter::volumes::goes_with_its_claim;
 use crate::manifest::{Kind, Object, Resource};
 use crate::state::{self, Keep, Root, record};
 use crate::store::Store;
+use crate::volume::{claim_name, spec_of};
 use crate::{image, report};
 
 /// The pods' grace period. Nobody waits for their result, but a sidecar may want to unmount.
@@ -157,15 +158,33 @@ fn name_data_that_stays(store: &Store) {
     }
 }
 
-/// Keeps what it takes to start a named run's drivers and Mounters again, since only they can delete
-/// its volumes.
+/// Keeps what it takes to start a named run's drivers, Mounters and servers again, since only they can
+/// delete its volumes.
 pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()> {
     let is_driver = |object: &Object| {
         let Some((spec, _)) = object.pod_spec() else { return false };
         let pod = Pod { spec: Some(spec.clone()), ..Pod::default() };
         is_driver_pod(&pod)
     };
-    let settings = [Kind::ConfigMap, Kind::Secret, Kind::CSIDriver, Kind::Mounter];
+    let is_server = |object: &Object| {
+        let is_workload =
+            [Kind::DaemonSet, Kind::Deployment, Kind::StatefulSet].contains(&object.kind());
+        let template = serde_json::to_value(object).unwrap_or_default()["spec"]["template"].take();
+        let mut pod: Pod = serde_json::from_value(template).unwrap_or_default();
+        pod.metadata.namespace.clone_from(&object.metadata().namespace);
+        let has_claims =
+            spec_of(&pod).volumes.iter().flatten().any(|it| claim_name(&pod, it).is_some());
+        let mut services = objects.iter().filter_map(Service::from_object);
+        is_workload && !has_claims && services.any(|service| selects(service, &pod))
+    };
+    let settings = [
+        Kind::ConfigMap,
+        Kind::Secret,
+        Kind::CSIDriver,
+        Kind::Mounter,
+        Kind::Service,
+        Kind::Endpoints,
+    ];
     let is_setting = |object: &Object| settings.contains(&object.kind());
     let has = |is_it: &dyn Fn(&Object) -> bool| objects.iter().any(is_it);
     let volumes = engine.api().store.list::<PersistentVolume>();
@@ -177,7 +196,9 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
     if !needs_driver && !needs_mounter {
         return Ok(());
     }
-    let kept: Vec<&Object> =
-        objects.iter().filter(|object| is_driver(object) || is_setting(object)).collect();
+    let kept: Vec<&Object> = objects
+        .iter()
+        .filter(|object| is_driver(object) || is_server(object) || is_setting(object))
+        .collect();
     state::write_json(&engine.folder().dir.join(DRIVERS), &kept, Keep::Reboot)
 }

@@ -10,6 +10,7 @@ use anyhow::Result;
 
 use super::api_server::ApiServer;
 use super::reservations::Reservations;
+use super::service_names;
 use super::waits::{Step, Waiting};
 use crate::backoff::Backoff;
 use crate::linux::watch::PathWatch;
@@ -36,6 +37,16 @@ pub struct Retrier {
 }
 
 impl Retrier {
+    /// Returns an error's text, with a hint if that names a Service that is not there.
+    fn explained(&self, error: &anyhow::Error) -> String {
+        let message = format!("{error:#}");
+        let missing = service_names::named_in(&message).find(|it| !self.api.store.knows(it));
+        match missing.map(|service| service_names::hint(&service)) {
+            Some(hint) if !message.contains(&hint) => format!("{} ({hint})", message.trim_end()),
+            _ => message,
+        }
+    }
+
     /// Repeats `attempt` until it works, each time that what it lacked may have come. `doing` says
     /// what a slow attempt is busy with.
     pub async fn retry<T, F: Future<Output = Result<T>>>(
@@ -70,7 +81,7 @@ impl Retrier {
                 Ok(value) => return value,
                 Err(error) => error,
             };
-            let (mut awaited, message) = (Awaited::by(&error).cloned(), format!("{error:#}"));
+            let (mut awaited, message) = (Awaited::by(&error).cloned(), self.explained(&error));
             let backoff = backoffs.entry(awaited.as_ref().map(discriminant)).or_insert(BACKOFF);
             refusals = if awaited == Some(Awaited::Correction) { refusals + 1 } else { 0 };
             if refusals > 0 && (refusals < REFUSALS_TO_BELIEVE || *step == Step::Undo) {

@@ -24,7 +24,7 @@ use super::settings::Options;
 use super::shutdown::Terms;
 use super::stalls::{Stall, StallDetector};
 use super::waits::Step;
-use super::{prune, sidecar, workloads};
+use super::{prune, service_names, sidecar, workloads};
 use crate::linux::signal::Interrupts;
 use crate::linux::systemd;
 use crate::manifest::snapshot::VolumeSnapshot;
@@ -231,6 +231,7 @@ fn announce(run: &Run) {
             "this run's claims are released at its end, by their reclaim policy; --name NAME keeps them",
         );
     }
+    service_names::notices(&run.objects, |_| false).into_iter().for_each(report::notice);
     if foreground(&run.objects).next().is_none() {
         report::notice("there is no Pod or Job, so this runs until it is interrupted");
     }

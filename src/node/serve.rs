@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::future::join_all;
 use tokio::net::UnixListener;
 
 use super::api::SOCKET;
@@ -29,11 +28,8 @@ pub async fn serve(root: &Root, options: &Options) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
     let engine = Engine::open(root, lock(root).await?, options, Role::Serve)?;
     engine.start().await?;
-    // So that the first `get` does not show a running pod as starting. One that is not ready may never be.
-    let workers = engine.forecast().workers.all();
-    let adopted = join_all(workers.iter().map(|worker| worker.adopted()));
-    tokio::time::timeout(ADOPTION, adopted).await.or_debug("see all pods adopted in time");
-    drop(workers);
+    // So that the first `get` does not show a running pod as starting.
+    engine.forecast().workers.adopted(ADOPTION).await;
     let path = root.path().join(SOCKET);
     let listener = listen(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
     if let Some(unit) = halt::Unit::of(engine.folder())? {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
 
 use super::abilities::uses_propagation;
 use super::claims::snapshots::leaving_contents;
 use super::claims::volume_of;
-use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod};
+use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod, selects};
 use super::pod::Workers;
 use super::registration::Providers;
 use crate::manifest::{Key, Propagation, Resource};
@@ -80,6 +80,14 @@ impl TeardownOrder {
         uses_propagation(pod, Propagation::Bidirectional)
             || self.drivers.is_controller(pod.uid())
             || !self.providers.drivers_of(pod.uid()).is_empty()
+            || self.may_be_server(pod)
+    }
+
+    /// Tells whether a pod may be the server of others' volumes: it is behind a Service, and has no
+    /// such volume itself.
+    fn may_be_server(&self, pod: &Pod) -> bool {
+        self.store.list::<Service>().iter().any(|service| selects(service, pod))
+            && !self.is_client(pod)
     }
 
     /// Tells whether it takes `provider` to undo a volume of `consumer`.
@@ -87,7 +95,9 @@ impl TeardownOrder {
         let volumes = self.workers.get(consumer.uid()).and_then(|worker| worker.volumes());
         volumes.filter(|_| consumer.uid() != provider.uid()).is_some_and(|volumes| {
             let mut drivers = volumes.used().filter_map(|volume| volumes.driver_of(volume));
-            volumes.is_served_by(provider.uid()) || drivers.any(|it| self.provides(provider, &it))
+            self.may_be_server(provider) && self.is_client(consumer) && !has_finished(consumer)
+                || volumes.is_served_by(provider.uid())
+                || drivers.any(|it| self.provides(provider, &it))
         })
     }
 
@@ -114,16 +124,16 @@ impl TeardownOrder {
 
     /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or a deleted claim or snapshot.
     pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
+        let is_needed_by =
+            |driver: &str| self.provides(provider, driver) || self.may_be_server(provider);
         let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {
             let volume = volume_of(&self.store, claim).filter(|_| is_deleting(&**claim));
             let source = volume.and_then(|volume| volume.spec.clone()?.csi);
-            source.is_some_and(|source| self.provides(provider, &source.driver))
+            source.is_some_and(|source| is_needed_by(&source.driver))
         };
         self.may_provide(provider)
             && (leaving.iter().any(|pod| self.needs(pod, provider))
                 || self.store.list().iter().any(is_its_claim)
-                || leaving_contents(&self.store)
-                    .iter()
-                    .any(|it| self.provides(provider, &it.spec.driver)))
+                || leaving_contents(&self.store).iter().any(|it| is_needed_by(&it.spec.driver)))
     }
 }

@@ -52,6 +52,7 @@ mod runtimes;
 mod sandbox;
 mod security;
 mod serve;
+mod services;
 mod sharing;
 mod shipped_mounters;
 mod standalone;

@@ -1,5 +1,6 @@
 //! `mountlet apply` and `delete`
 
+use std::cell::LazyCell;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use crate::cli::{input, output};
 use crate::manifest::{Key, Kind, Object};
 use crate::node::Event;
 use crate::node::api::{Applied, Client, Request};
+use crate::node::service_names;
 use crate::report;
 
 #[derive(clap::Args)]
@@ -31,6 +33,12 @@ pub fn apply(client: &Client, args: ApplyArgs) -> Result<()> {
     let has_extra_mounts = nodes.iter().any(|node| !node.extra_mounts.is_empty());
     let objects = args.manifests.load(nodes, has_extra_mounts)?;
     let keys: Vec<Key> = objects.iter().map(Object::key).collect();
+    let services = LazyCell::new(|| {
+        let list = Request::List { kinds: vec![Kind::Service], watch: false };
+        client.call::<Vec<Object>>(&list).unwrap_or_default()
+    });
+    let exists = |key: &Key| services.iter().any(|service| service.key() == *key);
+    service_names::notices(&objects, exists).into_iter().for_each(report::notice);
     let dry_run = args.dry_run != "none";
     let results: Vec<Applied> = client.call(&Request::Apply { objects, dry_run })?;
     let remark = if dry_run { " (dry run)" } else { "" };

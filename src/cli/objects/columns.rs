@@ -107,6 +107,20 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
             ("RECLAIMPOLICY", text(&object["reclaimPolicy"])),
             ("VOLUMEBINDINGMODE", text(&object["volumeBindingMode"])),
         ],
+        Kind::Service => {
+            let ports =
+                items(&spec["ports"]).map(|it| format!("{}/{}", it["port"], text(&it["protocol"])));
+            let state = &status["conditions"][0];
+            vec![
+                ("TYPE", text(&spec["type"])),
+                ("CLUSTER-IP", text(&spec["clusterIP"])),
+                ("PORT(S)", Vec::from_iter(ports).join(",")),
+                (
+                    "ENDPOINTS",
+                    text(if state["status"] == "True" { &state["message"] } else { &Value::Null }),
+                ),
+            ]
+        }
         Kind::VolumeSnapshot => vec![
             ("READYTOUSE", text(&status["readyToUse"])),
             ("SOURCEPVC", text(&spec["source"]["persistentVolumeClaimName"])),
@@ -151,6 +165,10 @@ pub fn row(kind: Kind, object: &Value, wide: bool) -> Row {
         Kind::Pod => row.push((MESSAGE, text(&status["message"]))),
         Kind::PersistentVolumeClaim => {
             row.push((MESSAGE, text(&status["conditions"][0]["message"])))
+        }
+        Kind::Service => {
+            let obstacle = items(&status["conditions"]).find(|it| it["status"] == "False");
+            row.push((MESSAGE, obstacle.map(|it| text(&it["message"])).unwrap_or_default()));
         }
         Kind::VolumeSnapshot => row.push((MESSAGE, text(&status["error"]["message"]))),
         _ => {}

@@ -9,10 +9,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use crate::manifest::{self, Key, Kind, Object, selector};
 use crate::node::api::{Client, Request};
 
-const SHORT_NAMES: [(&str, Kind); 14] = [
+const SHORT_NAMES: [(&str, Kind); 15] = [
     ("po", Kind::Pod),
     ("cm", Kind::ConfigMap),
     ("ep", Kind::Endpoints),
+    ("svc", Kind::Service),
     ("sc", Kind::StorageClass),
     ("pv", Kind::PersistentVolume),
     ("pvc", Kind::PersistentVolumeClaim),

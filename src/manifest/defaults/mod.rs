@@ -9,7 +9,7 @@ use k8s_openapi::api::apps::v1::{DaemonSetSpec, DeploymentSpec, ReplicaSet, Stat
 use k8s_openapi::api::batch::v1::{CronJob, JobSpec};
 use k8s_openapi::api::core::v1::{
     Endpoints, PersistentVolumeClaimSpec, PersistentVolumeSpec, PodTemplateSpec,
-    ReplicationController, Secret, TypedLocalObjectReference, TypedObjectReference,
+    ReplicationController, Secret, ServiceSpec, TypedLocalObjectReference, TypedObjectReference,
 };
 use k8s_openapi::api::storage::v1::{CSIDriverSpec, StorageClass};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -28,6 +28,7 @@ pub fn object(object: &mut Object) {
         | Object::VolumeSnapshot(_) => {}
         Object::Secret(it) => secret(Arc::make_mut(it)),
         Object::Endpoints(it) => endpoints(Arc::make_mut(it)),
+        Object::Service(it) => service(Arc::make_mut(it).spec.get_or_insert_default()),
         Object::CSIDriver(it) => csi_driver(&mut Arc::make_mut(it).spec),
         Object::StorageClass(it) => storage_class(Arc::make_mut(it)),
         Object::PersistentVolume(it) => volume(Arc::make_mut(it).spec.get_or_insert_default()),
@@ -82,6 +83,18 @@ fn endpoints(endpoints: &mut Endpoints) {
     let subsets = endpoints.subsets.iter_mut().flatten();
     for port in subsets.flat_map(|subset| subset.ports.iter_mut().flatten()) {
         fill(&mut port.protocol, "TCP");
+    }
+}
+
+fn service(spec: &mut ServiceSpec) {
+    fill(&mut spec.type_, "ClusterIP");
+    fill(&mut spec.session_affinity, "None");
+    unset_if_empty(&mut spec.cluster_ip);
+    for port in spec.ports.iter_mut().flatten() {
+        fill(&mut port.protocol, "TCP");
+        port.target_port
+            .take_if(|it| [IntOrString::Int(0), IntOrString::String(String::new())].contains(it));
+        port.target_port.get_or_insert(IntOrString::Int(port.port));
     }
 }
 

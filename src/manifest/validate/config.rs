@@ -114,7 +114,7 @@ pub fn endpoints(endpoints: &Endpoints, at: &Field) {
     }
 }
 
-fn is_special(ip: IpAddr) -> bool {
+pub fn is_special(ip: IpAddr) -> bool {
     let ip = ip.to_canonical();
     let is_link_local = match ip {
         IpAddr::V4(ip) => ip.is_link_local() || matches!(ip.octets(), [224, 0, 0, _]),

@@ -18,6 +18,7 @@ mod resources;
 mod rules;
 mod schedule;
 mod security;
+mod service;
 mod snapshot;
 mod source;
 mod storage;
@@ -33,7 +34,7 @@ use super::{Object, text_of};
 
 pub fn object(object: &Object, at: &Field) {
     let name_format = match object {
-        Object::StatefulSet(_) => Format::Label,
+        Object::StatefulSet(_) | Object::Service(_) => Format::Label,
         _ => Format::Subdomain,
     };
     meta::object(object.metadata(), name_format, at);
@@ -47,6 +48,7 @@ pub fn object(object: &Object, at: &Field) {
         Object::ConfigMap(it) => config::config_map(it, at),
         Object::Secret(it) => config::secret(it, at),
         Object::Endpoints(it) => config::endpoints(it, at),
+        Object::Service(it) => it.spec.iter().for_each(|it| service::spec(it, &spec)),
         Object::CSIDriver(it) => storage::csi_driver(&it.spec, &spec),
         Object::Mounter(it) => mounter::spec(&it.spec, &spec),
         Object::StorageClass(it) => storage::class(it, at),

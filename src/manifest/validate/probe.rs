@@ -100,7 +100,7 @@ fn actions(
     }
 }
 
-fn port(port: &IntOrString, at: &Field) {
+pub fn port(port: &IntOrString, at: &Field) {
     match port {
         IntOrString::Int(number) => at.within(Some(*number), PORTS),
         IntOrString::String(name) => at.format(name, Format::PortName),

@@ -1,17 +1,17 @@
-//! Deleted Mounters and Secrets stay while the deletion of a volume or a snapshot needs them. They
-//! are mostly in one file with their claims, and so are deleted together.
+//! Deleted Mounters, Secrets and Services stay while the end of a volume or a snapshot needs them.
+//! They are mostly in one file with their claims, and so are deleted together.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{
-    PersistentVolume, PersistentVolumeClaim as Claim, SecretReference,
+    PersistentVolume, PersistentVolumeClaim as Claim, Pod, SecretReference,
 };
 
 use super::{ClaimController, folders, snapshots, volume_of};
-use crate::manifest::{Key, Kind, Resource};
+use crate::manifest::{Key, Kind, Object, Resource};
 use crate::node::api_server::KEPT_FOR_CLAIMS;
-use crate::node::object::is_deleting;
+use crate::node::object::{is_deleting, selects};
 use crate::store::Store;
 use crate::volume::csi;
 
@@ -30,6 +30,13 @@ pub fn forget_unneeded(claims: &ClaimController) -> Result<()> {
 }
 
 fn is_needed(store: &Store, key: &Key) -> bool {
+    if let Some(Object::Service(service)) = store.object(key) {
+        // Its pods stay for as long as volumes may need them.
+        return store
+            .list::<Pod>()
+            .iter()
+            .any(|pod| selects(&service, pod) && is_leaving(store, &**pod));
+    }
     if key.kind == Kind::Mounter {
         let volumes = folders::leaving_volumes(store);
         return volumes
@@ -53,12 +60,13 @@ fn is_needed(store: &Store, key: &Key) -> bool {
 
 /// Returns the volumes of the claims that are being deleted, or whose owners are.
 pub(super) fn volumes_of_leaving_claims(store: &Store) -> Vec<Arc<PersistentVolume>> {
-    let goes = |claim: &Claim| {
-        let mut owners = claim.metadata.owner_references.iter().flatten().filter_map(|owner| {
-            store.object(&Key::new(Kind::from_name(&owner.kind)?, claim.namespace(), &owner.name))
-        });
-        is_deleting(claim) || owners.any(|owner| owner.metadata().deletion_timestamp.is_some())
-    };
-    let claims = store.list::<Claim>().into_iter().filter(|claim| goes(claim));
+    let claims = store.list::<Claim>().into_iter().filter(|claim| is_leaving(store, &**claim));
     claims.filter_map(|claim| volume_of(store, &claim)).collect()
+}
+
+fn is_leaving(store: &Store, object: &impl Resource) -> bool {
+    let mut owners = object.metadata().owner_references.iter().flatten().filter_map(|owner| {
+        store.object(&Key::new(Kind::from_name(&owner.kind)?, object.namespace(), &owner.name))
+    });
+    is_deleting(object) || owners.any(|owner| owner.metadata().deletion_timestamp.is_some())
 }

@@ -6,6 +6,7 @@ mod tests;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
@@ -28,6 +29,7 @@ use super::reservations::Reservations;
 use super::retry::Retrier;
 use super::role::Role;
 use super::scheduler::Scheduler;
+use super::services::Services;
 use super::settings::Options;
 use super::shutdown::Shutdown;
 use super::sidecar;
@@ -42,6 +44,9 @@ use crate::report;
 use crate::state::Root;
 use crate::volume::csi::Drivers;
 use mounted::{MountedFolder, has_pods};
+
+/// How long running pods get to show that they are ready, before Services go by that.
+const READINESS: Duration = Duration::from_secs(3);
 
 /// A node with all its parts. Only the commands know it.
 pub struct Engine {
@@ -113,6 +118,9 @@ impl Engine {
             drivers: drivers.clone(),
         };
         let order = teardown_order.clone();
+        let network = Arc::new(Network::new(options.network, &folder));
+        let services =
+            Services::new(api.clone(), network.clone(), containers.parent_cgroup.clone(), &folder);
         Self {
             extra_mounts: Arc::new(ExtraMounts::new(
                 settings,
@@ -144,7 +152,8 @@ impl Engine {
                 retrier,
                 plugins: PluginRegistry::new(providers.clone(), gone.clone()),
                 containers,
-                network: Network::new(options.network, &folder),
+                network,
+                services: Arc::new(services),
                 start_limiter: StartLimiter::new(),
                 role,
                 has_work_left: Box::new(move |pod| order.serves_the_deleted(pod)),
@@ -249,6 +258,16 @@ impl Engine {
         let engine = self.clone();
         let mut changes = store.watch(Kind::ALL).and(&drivers.changed).paced(store);
         let mut due = self.reconcile();
+        // At a halt no pod becomes ready, and the rules have to last until the volumes are flushed.
+        if !matches!(self.pods.role, Role::Halt) {
+            let workers = self.forecast.workers.clone();
+            let adopted = async move { workers.adopted(READINESS).await };
+            tokio::spawn(
+                self.gone
+                    .clone()
+                    .run_until_cancelled_owned(self.pods.services.clone().run(adopted)),
+            );
+        }
         tokio::spawn(self.gone.clone().run_until_cancelled_owned(async move {
             loop {
                 changes.next_before(due).await;
@@ -265,8 +284,7 @@ impl Engine {
             Instant::now() + workloads::RETRY
         });
         let due = self.workloads.reconcile().into_iter().chain(retry).min();
-        claims::retention::forget_unneeded(&self.claims)
-            .or_warn("remove a deleted Mounter or Secret");
+        claims::retention::forget_unneeded(&self.claims).or_warn("remove a deleted object");
         let pods = self.api.store.list::<Pod>();
         if !matches!(self.pods.role, Role::Mount) {
             self.mounters.start_if_needed(&self.nodes, &pods);
@@ -297,7 +315,7 @@ impl Engine {
     pub fn dismantle_sparing(&self, spared: &[PathBuf]) -> Result<()> {
         self.gone.cancel();
         self.mounters.join();
-        let network = self.pods.network.remove();
+        let network = self.pods.services.close().and(self.pods.network.remove());
         for node in self.nodes.iter() {
             self.extra_mounts.release(node)?;
             node.context.files.remove_mount_point();

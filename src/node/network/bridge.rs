@@ -3,19 +3,20 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::linux::{self, interface};
+use super::iptables::{self, iptables};
+use super::proxy;
+use crate::linux::interface;
 use crate::log::OrLog;
 use crate::report;
 use crate::state::{self, Keep};
 
 /// The addresses that subnets are cut from: 10.208.0.0/12.
 const POOL: Ipv4Addr = Ipv4Addr::new(10, 208, 0, 0);
-const PREFIX_LENGTH: u32 = 20;
+pub const PREFIX_LENGTH: u32 = 20;
 const SUBNETS: u32 = 256;
 
 /// The chains that the portmap plugin makes and never removes, with the chains that jump to them.
@@ -29,9 +30,28 @@ const PORTMAP_CHAINS: [(&str, &[&str]); 3] = [
 pub struct Bridge {
     pub name: String,
     pub gateway: Ipv4Addr,
+    /// The first address of a second subnet, for cluster IPs. It is taken at the first Service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub services: Option<Ipv4Addr>,
 }
 
 impl Bridge {
+    /// How many addresses a subnet has.
+    pub const ADDRESSES: u32 = 1 << (32 - PREFIX_LENGTH);
+
+    /// Returns the first and the last address of the pods' subnet.
+    pub fn pods(&self) -> [Ipv4Addr; 2] {
+        [self.gateway, self.gateway | !netmask()]
+    }
+
+    pub fn service_address(&self, place: u32) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.services.map_or(0, Ipv4Addr::to_bits) + place)
+    }
+
+    pub fn is_for_services(&self, address: Ipv4Addr) -> bool {
+        Some(address & netmask()) == self.services
+    }
+
     pub fn subnet(&self) -> String {
         format!("{}/{PREFIX_LENGTH}", self.gateway & netmask())
     }
@@ -47,11 +67,40 @@ impl Bridge {
             bridge.take_down()?;
         }
         let name = format!("mountlet{:06x}", uuid::Uuid::new_v4().as_fields().0 >> 8);
-        let bridge = Self { name, gateway: free_gateway(&interface::routes()?)? };
+        let bridge = Self { name, gateway: free_gateway(&interface::routes()?)?, services: None };
         state::record::write(record, &bridge, Keep::Crash)?;
         interface::add_bridge(&bridge.name, bridge.gateway, netmask())?;
         bridge.add_rules();
         Ok(bridge)
+    }
+
+    /// As [`Self::ensure`], with the route and the chains that Services need.
+    pub fn ensure_for_services(record: &Path) -> Result<Self> {
+        let mut bridge = Self::ensure(record)?;
+        let _one_at_a_time = lock_network()?;
+        let destination = match bridge.services {
+            Some(first) => first,
+            None => {
+                let first =
+                    *bridge.services.insert(free_gateway(&interface::routes()?)? & netmask());
+                state::record::write(record, &bridge, Keep::Crash)?;
+                first
+            }
+        };
+        interface::Route { interface: bridge.name.clone(), destination, netmask: netmask() }
+            .add()?;
+        proxy::set_up(&bridge)?;
+        Ok(bridge)
+    }
+
+    /// Tells whether the bridge that `record` names is there, and has had Services.
+    pub fn has_services(record: &Path) -> bool {
+        let routes = interface::routes().unwrap_or_default();
+        read(record).is_some_and(|bridge| {
+            routes
+                .iter()
+                .any(|it| it.interface == bridge.name && Some(it.destination) == bridge.services)
+        })
     }
 
     pub fn remove(record: &Path) -> Result<()> {
@@ -65,6 +114,9 @@ impl Bridge {
     }
 
     fn take_down(&self) -> Result<()> {
+        if self.services.is_some() {
+            proxy::take_down(self);
+        }
         for (table, rule) in self.rules() {
             iptables(&format!("-t {table} -D {rule}")).or_debug("remove a firewall rule");
         }
@@ -87,11 +139,7 @@ impl Bridge {
     }
 
     fn add_rules(&self) {
-        let add = |(table, rule): (&str, String)| {
-            iptables(&format!("-t {table} -C {rule}"))
-                .or_else(|_| iptables(&format!("-t {table} -A {rule}")))
-                .map(drop)
-        };
+        let add = |(table, rule): (&str, String)| iptables::ensure(table, "-A", &rule);
         if let Err(error) = self.rules().into_iter().try_for_each(add) {
             report::notice(format_args!(
                 "pods can reach each other and this host, but nothing beyond: {error:#}"
@@ -150,14 +198,6 @@ fn remove_unused_portmap_chains() {
             .and_then(|_| iptables(&format!("-t nat -X {chain}")))
             .or_debug("remove a firewall chain");
     }
-}
-
-fn iptables(arguments: &str) -> Result<String> {
-    let program = linux::find_program("iptables".as_ref()).context("iptables is not installed")?;
-    let output =
-        Command::new(program).arg("-w").args(arguments.split(' ')).stdin(Stdio::null()).output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 mod bridge;
 mod cni;
+mod iptables;
+pub mod proxy;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -13,7 +15,8 @@ use tokio::sync::OnceCell;
 
 use super::folder::Folder;
 use crate::report;
-use bridge::Bridge;
+pub use bridge::Bridge;
+pub use proxy::Forward;
 
 #[derive(
     Clone,
@@ -100,6 +103,16 @@ impl Network {
         }
         let (pod_dir, pin) = (pod_dir.to_owned(), pin.to_owned());
         tokio::task::spawn_blocking(move || cni::delete(&pod_dir, &pin)).await?
+    }
+
+    /// Makes the bridge, even if all pods are on the host's network. Blocks.
+    pub fn bridge_for_services(&self) -> Result<Bridge> {
+        Bridge::ensure_for_services(&self.record)
+    }
+
+    /// Tells whether an earlier process has left Services in place.
+    pub fn has_services(&self) -> bool {
+        Bridge::has_services(&self.record)
     }
 
     pub fn remove(&self) -> Result<()> {

@@ -1,7 +1,9 @@
 //! A pod's name, and its `/etc/hosts`, `/etc/hostname` and `/etc/resolv.conf`.
 
 use std::fs;
-use std::net::IpAddr;
+use std::io::Read;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +11,7 @@ use k8s_openapi::api::core::v1::{Pod, PodDNSConfig};
 
 use super::sandbox::Sandbox;
 use crate::container::Isolation;
+use crate::dns::{DOMAIN, servers_in};
 use crate::manifest::Resource;
 use crate::volume::spec_of;
 
@@ -32,7 +35,7 @@ fn hostname(pod: &Pod) -> String {
 
 fn full_name(pod: &Pod) -> Option<String> {
     let subdomain = spec_of(pod).subdomain.as_deref().filter(|name| !name.is_empty())?;
-    Some(format!("{}.{subdomain}.{}.svc.cluster.local", hostname(pod), pod.namespace()))
+    Some(format!("{}.{subdomain}.{}.svc.{DOMAIN}", hostname(pod), pod.namespace()))
 }
 
 pub fn kernel_hostname(pod: &Pod) -> Result<String> {
@@ -52,18 +55,27 @@ pub fn seen_hostname(sandbox: &Sandbox) -> String {
     sandbox.namespaces.hostname.clone().unwrap_or_else(of_host)
 }
 
-pub fn write_files(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
+/// Tells whether a pod asks for the cluster's name server, and could reach it.
+pub fn is_cluster_first(pod: &Pod, sandbox: &Sandbox) -> bool {
     let spec = spec_of(pod);
-    let own_network = sandbox.namespaces.network != Isolation::Host;
-    let inherited = if spec.dns_policy.as_deref() == Some("None") {
-        String::new()
-    } else {
-        host_resolver(own_network)
+    let is_asked_for = match spec.dns_policy.as_deref() {
+        Some("ClusterFirstWithHostNet") => true,
+        Some("ClusterFirst") | None => spec.host_network != Some(true),
+        _ => false,
     };
+    is_asked_for && (sandbox.namespaces.network == Isolation::Host || !sandbox.ip.is_loopback())
+}
+
+pub fn write_files(
+    folder: &Path,
+    pod: &Pod,
+    sandbox: &Sandbox,
+    name_server: Option<Ipv4Addr>,
+) -> Result<()> {
     let contents = [
         hosts(pod, sandbox),
         seen_hostname(sandbox) + "\n",
-        resolver(&inherited, spec.dns_config.as_ref()),
+        resolv_conf(pod, sandbox, name_server),
     ];
     let write = |(name, content)| fs::write(folder.join(name), content);
     FILES
@@ -71,6 +83,43 @@ pub fn write_files(folder: &Path, pod: &Pod, sandbox: &Sandbox) -> Result<()> {
         .zip(contents)
         .try_for_each(write)
         .with_context(|| format!("cannot write to {}", folder.display()))
+}
+
+/// Writes `resolv.conf` anew, unless it has the name server. It is never empty on the way.
+pub fn add_name_server(
+    folder: &Path,
+    pod: &Pod,
+    sandbox: &Sandbox,
+    address: Ipv4Addr,
+) -> Result<()> {
+    let (path, text) = (folder.join(FILES[2]), resolv_conf(pod, sandbox, Some(address)));
+    let file = fs::File::options().read(true).write(true).open(path)?;
+    let mut present = Vec::new();
+    // The pod can write to it.
+    (&file).take(1 << 16).read_to_end(&mut present)?;
+    if servers_in(&String::from_utf8_lossy(&present)).all(|server| server != address) {
+        file.write_all_at(text.as_bytes(), 0)?;
+        file.set_len(text.len() as u64)?;
+    }
+    Ok(())
+}
+
+fn resolv_conf(pod: &Pod, sandbox: &Sandbox, name_server: Option<Ipv4Addr>) -> String {
+    let spec = spec_of(pod);
+    let inherited = match name_server {
+        _ if spec.dns_policy.as_deref() == Some("None") => String::new(),
+        Some(address) => cluster_resolver(&host_resolver(false), pod.namespace(), address),
+        None => host_resolver(sandbox.namespaces.network != Isolation::Host),
+    };
+    resolver(&inherited, spec.dns_config.as_ref())
+}
+
+/// Returns what the kubelet gives a pod: the cluster's settings, with the host's search domains.
+fn cluster_resolver(of_host: &str, namespace: &str, address: Ipv4Addr) -> String {
+    let searched = of_host.lines().rev().find_map(|line| line.strip_prefix("search")).unwrap_or("");
+    format!(
+        "search {namespace}.svc.{DOMAIN} svc.{DOMAIN} {DOMAIN} {searched}\nnameserver {address}\noptions ndots:5\n"
+    )
 }
 
 /// Writes `hosts` anew, as the kubelet does for each container. It leaves the other two files.
@@ -116,10 +165,7 @@ fn hosts(pod: &Pod, sandbox: &Sandbox) -> String {
 /// systemd's upstream servers replace it.
 fn host_resolver(own_network: bool) -> String {
     let text = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let mut servers = text
-        .lines()
-        .filter_map(|line| line.strip_prefix("nameserver")?.trim().parse::<IpAddr>().ok());
-    if own_network && servers.all(|server| server.is_loopback()) {
+    if own_network && servers_in(&text).all(|server| server.is_loopback()) {
         return fs::read_to_string("/run/systemd/resolve/resolv.conf").unwrap_or(text);
     }
     text

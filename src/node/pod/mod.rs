@@ -20,6 +20,7 @@ mod volumes;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -41,10 +42,12 @@ use super::registration::PluginRegistry;
 use super::retry::Retrier;
 use super::role::Role;
 use super::scheduler::{self, Scheduler};
+use super::services::Services;
 use super::start_limiter::StartLimiter;
 use super::waits::{Step, Waits};
 use crate::container::Container;
 use crate::linux::cgroup_lock;
+use crate::log::OrLog;
 use crate::manifest::{Key, Resource};
 use crate::state;
 use crate::volume::{self, Volume, Volumes, spec_of};
@@ -59,7 +62,8 @@ pub struct PodContext {
     pub scheduler: Scheduler,
     pub plugins: PluginRegistry,
     pub containers: Containers,
-    pub network: Network,
+    pub network: Arc<Network>,
+    pub services: Arc<Services>,
     pub start_limiter: StartLimiter,
     pub role: Role,
     /// Tells whether a pod has yet to undo a volume of a pod or a claim that is being deleted.
@@ -77,6 +81,13 @@ impl Workers {
 
     pub fn all(&self) -> Vec<Arc<Worker>> {
         self.0.lock().values().cloned().collect()
+    }
+
+    /// Waits until running pods are shown as such. One that is not ready may never be.
+    pub async fn adopted(&self, patience: Duration) {
+        let workers = self.all();
+        let adopted = join_all(workers.iter().map(|worker| worker.adopted()));
+        tokio::time::timeout(patience, adopted).await.or_debug("see all pods adopted in time");
     }
 
     /// Tells a pod's worker of a change, or starts one.
@@ -199,7 +210,7 @@ impl Worker {
             self.publish_status();
             let count = self.state.borrow().containers.len();
             let containers = join_all((0..count).map(|index| self.supervise(index)));
-            tokio::join!(containers, self.keep_volumes_fresh()).1
+            tokio::join!(containers, self.keep_volumes_fresh(), self.await_name_server()).1
         };
         tokio::select! {
             never = started => match never {},

@@ -55,9 +55,23 @@ impl Worker {
             sandbox.ip = connected.map_or(Ipv4Addr::LOCALHOST, |(pod, _)| pod);
             sandbox.host_ip = connected.map_or(sandbox.host_ip, |(_, host)| host);
         }
-        dns::write_files(&self.dir(), &pod, &sandbox)?;
+        let mut name_server = None;
+        if dns::is_cluster_first(&pod, &sandbox) {
+            name_server = self.context.services.name_server().await;
+        }
+        dns::write_files(&self.dir(), &pod, &sandbox, name_server)?;
         record::write(&file, &sandbox, Keep::Crash)?;
         Ok(sandbox)
+    }
+
+    /// Gives the name server to a pod that has started before the first Service.
+    pub(super) async fn await_name_server(&self) {
+        let pod = self.pod();
+        if let Some(sandbox) = self.sandbox.get().filter(|it| dns::is_cluster_first(&pod, it)) {
+            let address = self.context.services.first_name_server().await;
+            dns::add_name_server(&self.dir(), &pod, sandbox, address)
+                .or_warn("give a pod the name server");
+        }
     }
 
     fn make_sandbox(&self) -> Result<Sandbox> {
