@@ -12,7 +12,7 @@ use serde::de::{self, IntoDeserializer, Visitor};
 use super::Quantity;
 use super::field::Field;
 use super::problem::closest;
-use super::text::{Node, Value};
+use super::text::{Node, Value, pasted};
 
 /// Fields that people carry over from a neighbouring type, and what it is called here.
 const MIX_UPS: &[(&str, &str)] = &[
@@ -46,6 +46,12 @@ impl<'a> Decoder<'a> {
 
     /// Notes that the value is not `expected`. Null fits every type, and stands for its zero.
     fn mismatch(&self, expected: &str) {
+        if let Value::String(string) = self.value
+            && let Some((cause, cure)) = pasted::misplaced_space(string).map(pasted::explain)
+        {
+            let message = format!("must be {expected}, but {cause}");
+            return self.at.unreadable(message, Some(cure.into()));
+        }
         let cure = match (expected, self.value) {
             (_, Value::Null) => return,
             ("a string", Value::Bool(_) | Value::Integer(_) | Value::Float(_)) => Some(QUOTE_IT),

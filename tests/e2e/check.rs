@@ -157,6 +157,21 @@ fn input_that_is_no_manifest() {
 }
 
 #[test]
+fn names_what_a_paste_brought_along() {
+    let pod = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: a\nspec:\n  containers:\n  - name: a\n    \
+               image: a\n    args:\n      - Note:\u{a0}text\n";
+    check(pod).success();
+    for (old, new, place) in [
+        ("kind: ", "kind:\u{a0}", ":2: a"),
+        ("\n  name: ", "\n  name:\u{a0}", ":4: pod: metadata: must be a map, but a"),
+        ("- Note", "-\u{a0}Note", ":10: pod/a: spec.containers[0].args: must be a list, but a"),
+    ] {
+        check(&pod.replace(old, new)).exits(1).says(&format!("{place} no-break space (U+00A0)"));
+    }
+    check(&format!("```yaml\n{pod}```\n")).exits(1).says(":1: this line is a Markdown code fence");
+}
+
+#[test]
 fn json_output() {
     let input = format!("{CONFIG_MAP}---\n{CONFIG_MAP}dat: {{}}\n");
     let output = mountlet_with_input(&["check", "-", "-n", "b", "-o", "json"], &input).exits(1);

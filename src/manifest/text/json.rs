@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::{MAX_DEPTH, Node, SyntaxError, Value};
+use super::{MAX_DEPTH, Node, SyntaxError, Value, pasted};
 
 pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
     let line = Cell::new(1);
@@ -26,6 +26,13 @@ pub fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
         })?);
     }
     Ok(documents)
+}
+
+/// Returns the error for a Unicode space on `line`, if such spaces alone keep `text` from being JSON.
+pub fn space_behind(text: &str, line: usize) -> Option<SyntaxError> {
+    let space = text.lines().nth(line - 1)?.chars().find(|&it| pasted::is_odd_space(it))?;
+    let is_cause = parse(&text.replace(pasted::is_odd_space, " ")).is_ok();
+    is_cause.then(|| pasted::space_error(line, space))
 }
 
 /// Hands out one byte at a time, and keeps `line` at the line of the last one.

@@ -2,6 +2,7 @@
 
 mod json;
 mod node;
+pub mod pasted;
 mod scalar;
 mod yaml;
 
@@ -106,6 +107,10 @@ fn json_or_yaml(text: &str) -> Vec<Result<Node, SyntaxError>> {
         Ok(documents) => return documents.into_iter().map(Ok).collect(),
         Err(error) => error,
     };
+    // YAML would take such a space, and the quotes after it, for part of a value.
+    if let Some(space) = json::space_behind(text, json_error.line) {
+        return vec![Err(space)];
+    }
     let documents = yaml::parse(text);
     match documents.iter().find_map(|document| document.as_ref().err()) {
         Some(yaml_error) if yaml_error.line < json_error.line => vec![Err(json_error)],

@@ -91,6 +91,73 @@ fn broken_text_gets_a_line_and_a_cure() {
 }
 
 #[test]
+fn a_unicode_space_is_named_where_it_breaks_the_text() {
+    // `_` stands for the space.
+    for (text, line) in [
+        ("a:_1\nb: 2", 1),
+        ("a: 1\nb:_2\nc: 3", 2),
+        ("a:_1\nb:_2", 1),
+        ("a:_1\nb:_2\nc:\n  d:_3", 1),
+        ("a:_\n  b: 1", 1),
+        ("a: _\n  b: 1", 1),
+        ("a_: 1", 1),
+        ("a: {b:_1}", 1),
+        ("a: {b: 1,_c: 2}", 1),
+        ("a: 'b'_\nc: 1", 1),
+        ("a: |_\n  b", 1),
+        ("a:\n__b: 1", 2),
+        ("a:\n  b: 1\n _c: 1", 3),
+        ("a: 1\n_\nb: 1", 2),
+        ("a: |\n__b\nc: 1", 2),
+        ("a:\n-_b: 1", 2),
+        ("a:\n- b\n-_c\nd: 1", 3),
+        ("a:\n- b:_1\n  c: x_y", 2),
+        ("---\na: b:_c # d_e\nf: |\n  g:_h\ni:_1\nj: k_l", 5),
+        ("{\n_\"a\": 1}", 2),
+        ("{\"a\": \"b_c\",\n\"d\":_\"e\"}", 2),
+    ] {
+        for (space, name) in [("\u{a0}", "no-break space (U+00A0)"), ("\u{3000}", "(U+3000)")] {
+            let error = error(&text.replace('_', space));
+            assert!(error.starts_with(&format!("f:{line}: ")), "{text}: {error}");
+            assert!(error.contains(name), "{text}: {error}");
+        }
+    }
+    let other_fault = "a: b:\u{a0}c\n  d: e\u{a0}f";
+    assert!(error(other_fault).contains("check the indentation"));
+}
+
+#[test]
+fn unicode_spaces_and_fences_are_text_within_values() {
+    let text = "a: b:_c_\n'_d': [e:_f, \"_\"] #_\ng: |\n  ```\n  _h:_i\n  ```\nj_k:\n- -_l";
+    let expected = json!([{
+        "a": "b:_c_", "_d": ["e:_f", "_"], "g": "```\n_h:_i\n```\n", "j_k": ["-_l"],
+    }]);
+    let odd = |text: &str| text.replace('_', "\u{a0}");
+    assert_eq!(
+        documents(&odd(text)),
+        odd(&expected.to_string()).parse::<serde_json::Value>().unwrap()
+    );
+}
+
+#[test]
+fn a_markdown_fence_is_named() {
+    for (text, line) in [
+        ("```yaml\na: 1\n```", 1),
+        ("a: |\n  ```\n  b\n```\n", 4),
+        ("\n  ```\n  a: 1\n  ```", 2),
+        ("Save this file\n\n~~~yaml\na: 1\n~~~", 3),
+        ("~~~\n---\na: 1", 1),
+        ("a: 1\n---\nb: 1\n```", 4),
+        ("```json\n{\"a\": 1}\n```", 1),
+        ("{\"a\": 1}\n```", 2),
+    ] {
+        let expected = format!("f:{line}: this line is a Markdown code fence");
+        assert!(error(text).starts_with(&expected), "{text}: {}", error(text));
+    }
+    assert!(error("a: |\n  ```\nb: c\n  d: e").contains("check the indentation"));
+}
+
+#[test]
 fn limits() {
     let chain = |count: usize, uses: usize| {
         let level = |at| format!("a{}: &a{0} [{}]\n", at + 1, format!("*a{at},").repeat(uses));

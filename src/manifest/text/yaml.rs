@@ -10,7 +10,7 @@ use serde_saphyr::granit_parser::{
     ErrorKind, Event, Options, Parser, ScalarStyle, ScanError, StrInput, Tag,
 };
 
-use super::{MAX_DEPTH, Node, SyntaxError, Value, scalar};
+use super::{MAX_DEPTH, Node, SyntaxError, Value, pasted, scalar};
 
 /// How much the aliases of one file may stand for.
 const MAX_ALIASED_MIB: usize = 32;
@@ -99,9 +99,19 @@ impl<'a> Reader<'a> {
                 (Event::StreamEnd { .. }, _) => return Ok(()),
                 // Only now is it known that no broken line cut the document short.
                 (Event::DocumentEnd { .. }, _) => into.extend(root.take().map(Ok)),
-                (event, line) if event.is_node() => root = Some(self.node(event, line, 0)?.node),
+                (event, line) if event.is_node() => root = Some(self.root(event, line)?),
                 _ => {}
             }
+        }
+    }
+
+    fn root(&mut self, event: Event, line: usize) -> Result<Node, SyntaxError> {
+        // A document whose every line is spoilt is read as one long word.
+        let fence = event.scalar().and_then(|_| pasted::fence_error(self.part, self.lines_before));
+        let space = || misplaced_space(&event).map(|space| pasted::space_error(line, space));
+        match fence.or_else(space) {
+            Some(error) => Err(error),
+            None => Ok(self.node(event, line, 0)?.node),
         }
     }
 
@@ -173,8 +183,13 @@ impl<'a> Reader<'a> {
                 break;
             }
             let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
+            if let Some(space) = misplaced_space(&event) {
+                return Err(pasted::space_error(line, space));
+            }
             let key = map.adopt(self.node(event, line, depth + 1)?);
             let (event, value_line) = self.next()?;
+            // If this was meant as a map or a list, the decoder has to point at the space.
+            let line = if misplaced_space(&event).is_some() { value_line } else { line };
             let value = map.adopt(self.node(event, value_line, depth + 1)?).value;
             if is_merge {
                 merge(&mut entries, Node { line, value })?;
@@ -187,6 +202,12 @@ impl<'a> Reader<'a> {
     }
 
     fn explain(&self, error: &ScanError) -> SyntaxError {
+        if let Some(fence) = pasted::fence_error(self.part, self.lines_before) {
+            return fence;
+        }
+        if let Some((line, space)) = pasted::space_behind(self.part, position(error), first_error) {
+            return pasted::space_error(self.lines_before + line, space);
+        }
         let line = self.lines_before + error.marker().line();
         let text = self.part.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or("");
         let message = match error.kind() {
@@ -203,6 +224,22 @@ impl<'a> Reader<'a> {
             "check the indentation, and quote values that hold `: ` or start with punctuation"
         };
         SyntaxError::new(line, format!("invalid YAML: {message}")).with_cure(cure)
+    }
+}
+
+fn position(error: &ScanError) -> pasted::Position {
+    (error.marker().line(), error.marker().col())
+}
+
+fn first_error(text: &str) -> Option<pasted::Position> {
+    Parser::new_from_str(text).find_map(Result::err).as_ref().map(position)
+}
+
+/// Finds a Unicode space in an unquoted scalar, where an ordinary one would have been syntax.
+fn misplaced_space(event: &Event) -> Option<char> {
+    match event.scalar()? {
+        (text, ScalarStyle::Plain { .. }) => pasted::misplaced_space(text),
+        _ => None,
     }
 }
 
