@@ -11,6 +11,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 pub use node::{Node, Value};
+pub use yaml::Dialect;
 
 use super::Problem;
 
@@ -93,17 +94,26 @@ fn unicode(bytes: Vec<u8>) -> Result<String, SyntaxError> {
 
 /// The documents of `text` that are not empty. A broken one does not hide those after it.
 pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
+    parse_as(text, Dialect::Kubectl)
+}
+
+pub fn parse_as(text: &str, dialect: Dialect) -> Vec<Result<Node, SyntaxError>> {
     let text = text.trim_start_matches('\u{feff}');
-    let mut documents =
-        if text.trim_start().starts_with('{') { json_or_yaml(text) } else { yaml::parse(text) };
+    let mut documents = if text.trim_start().starts_with('{') {
+        json_or_yaml(text, dialect)
+    } else {
+        yaml::parse(text, dialect)
+    };
     documents.retain(|document| !matches!(document, Ok(Node { value: Value::Null, .. })));
     documents
 }
 
 /// Parses text that starts with a brace, as JSON or else as YAML, which may start so too. If the
 /// text is neither, the error is from the reader that got further.
-fn json_or_yaml(text: &str) -> Vec<Result<Node, SyntaxError>> {
+fn json_or_yaml(text: &str, dialect: Dialect) -> Vec<Result<Node, SyntaxError>> {
     let json_error = match json::parse(text) {
+        // kind has no reader for JSON.
+        Ok(_) if dialect != Dialect::Kubectl => return yaml::parse(text, dialect),
         Ok(documents) => return documents.into_iter().map(Ok).collect(),
         Err(error) => error,
     };
@@ -111,7 +121,7 @@ fn json_or_yaml(text: &str) -> Vec<Result<Node, SyntaxError>> {
     if let Some(space) = json::space_behind(text, json_error.line) {
         return vec![Err(space)];
     }
-    let documents = yaml::parse(text);
+    let documents = yaml::parse(text, dialect);
     match documents.iter().find_map(|document| document.as_ref().err()) {
         Some(yaml_error) if yaml_error.line < json_error.line => vec![Err(json_error)],
         _ => documents,

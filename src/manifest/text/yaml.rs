@@ -1,8 +1,8 @@
-//! YAML as kubectl reads it, built from the parser's events.
+//! YAML as kubectl or kind reads it, built from the parser's events.
 //!
 //! The ready-made deserializers differ from kubectl on numbers, keys and merges, and lose lines.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use base64::Engine;
@@ -17,10 +17,21 @@ const MAX_ALIASED_MIB: usize = 32;
 /// What a value counts for against that limit, beside its text.
 const NODE_BYTES: usize = 32;
 
-pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
+/// Whose reading of YAML is followed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Kubectl,
+    /// kind refuses a repeated key, and lets no merge replace a key. It takes `1.10` or `yes` as
+    /// written wherever it wants a string, which is everywhere but under `typed_keys`.
+    Kind {
+        typed_keys: &'static [&'static str],
+    },
+}
+
+pub fn parse(text: &str, dialect: Dialect) -> Vec<Result<Node, SyntaxError>> {
     // To YAML a lone CR ends a line too, but not to the code here that splits and counts lines.
     if text.contains('\r') {
-        return parse(&text.replace("\r\n", "\n").replace('\r', "\n"));
+        return parse(&text.replace("\r\n", "\n").replace('\r', "\n"), dialect);
     }
     let mut options = Options::default();
     options.emit_comments = false;
@@ -33,6 +44,8 @@ pub fn parse(text: &str) -> Vec<Result<Node, SyntaxError>> {
             lines_before,
             anchors: HashMap::new(),
             aliased: &mut aliased,
+            dialect,
+            is_typed: dialect == Dialect::Kubectl,
         };
         if let Err(error) = reader.documents(&mut documents) {
             documents.push(Err(error));
@@ -89,6 +102,9 @@ struct Reader<'a> {
     lines_before: usize,
     anchors: HashMap<usize, Measured>,
     aliased: &'a mut usize,
+    dialect: Dialect,
+    /// Whether an unquoted word can be a boolean or a number at this place.
+    is_typed: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -130,7 +146,11 @@ impl<'a> Reader<'a> {
         let anchor = event.anchor_id();
         let measured = match event {
             Event::Scalar { value, style, tag, .. } => {
-                let resolved = resolve(&value, style, tag.as_deref(), line)?;
+                let is_text = !self.is_typed && !matches!(scalar::resolve(&value), Value::Null);
+                let resolved = match tag.as_deref() {
+                    None if is_text => Value::String((*value).into()),
+                    tag => resolve(&value, style, tag, line)?,
+                };
                 Measured::leaf(line, resolved, value.len())
             }
             Event::SequenceStart { .. } => self.list(line, depth)?,
@@ -173,10 +193,12 @@ impl<'a> Reader<'a> {
         Ok(list)
     }
 
-    /// Reads a mapping. Whatever comes later wins, be it a repeated key or a merge.
+    /// Reads a mapping. To kubectl, whatever comes later wins, be it a repeated key or a merge.
     fn map(&mut self, line: usize, depth: usize) -> Result<Measured, SyntaxError> {
         let mut map = Measured::leaf(line, Value::Null, 0);
         let mut entries = BTreeMap::new();
+        // The keys that nothing later may replace.
+        let mut fixed = BTreeSet::new();
         loop {
             let (event, line) = self.next()?;
             if matches!(event, Event::MappingEnd { .. }) {
@@ -190,15 +212,30 @@ impl<'a> Reader<'a> {
             let (event, value_line) = self.next()?;
             // If this was meant as a map or a list, the decoder has to point at the space.
             let line = if misplaced_space(&event).is_some() { value_line } else { line };
+            let was_typed = self.is_typed;
+            self.is_typed |= self.is_typed_key(&key);
             let value = map.adopt(self.node(event, value_line, depth + 1)?).value;
+            self.is_typed = was_typed;
             if is_merge {
-                merge(&mut entries, Node { line, value })?;
-            } else {
-                entries.insert(key_text(key)?, Node { line, value });
+                merge(&mut entries, Node { line, value }, &fixed)?;
+                continue;
             }
+            let key = key_text(key)?;
+            if self.dialect != Dialect::Kubectl && !fixed.insert(key.clone()) {
+                let error = SyntaxError::new(line, format!("the key {key:?} is given twice"));
+                return Err(error.with_cure("join the two, or remove one"));
+            }
+            entries.insert(key, Node { line, value });
         }
         map.node.value = Value::Map(Arc::new(entries));
         Ok(map)
+    }
+
+    fn is_typed_key(&self, key: &Node) -> bool {
+        match (self.dialect, &key.value) {
+            (Dialect::Kind { typed_keys }, Value::String(key)) => typed_keys.contains(&&**key),
+            _ => false,
+        }
     }
 
     fn explain(&self, error: &ScanError) -> SyntaxError {
@@ -295,7 +332,11 @@ fn key_text(key: Node) -> Result<String, SyntaxError> {
     }
 }
 
-fn merge(entries: &mut BTreeMap<String, Node>, from: Node) -> Result<(), SyntaxError> {
+fn merge(
+    entries: &mut BTreeMap<String, Node>,
+    from: Node,
+    fixed: &BTreeSet<String>,
+) -> Result<(), SyntaxError> {
     let sources = match &from.value {
         Value::List(sources) => sources.as_slice(),
         _ => std::slice::from_ref(&from),
@@ -305,7 +346,8 @@ fn merge(entries: &mut BTreeMap<String, Node>, from: Node) -> Result<(), SyntaxE
         let Value::Map(source) = &source.value else {
             return Err(SyntaxError::new(from.line, "<< takes a map, or a list of maps"));
         };
-        entries.extend(source.iter().map(|(key, node)| (key.clone(), node.clone())));
+        let free = source.iter().filter(|(key, _)| !fixed.contains(*key));
+        entries.extend(free.map(|(key, node)| (key.clone(), node.clone())));
     }
     Ok(())
 }

@@ -1,4 +1,8 @@
-//! The nodes of a kind `Cluster` file.
+//! The nodes of a kind `Cluster` file. The keys that need a real cluster are not used, but are held
+//! to kind's rules, so that a file which is valid here is valid there.
+
+mod networking;
+mod patches;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -6,13 +10,28 @@ use std::path::{Component, Path, PathBuf};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use self::networking::{Networking, PortMapping};
+use self::patches::JsonPatch;
 use super::decode::Decoder;
 use super::field::{Faults, Field};
 use super::problem::Source;
-use super::text::{self, Node, Value};
+use super::text::{self, Dialect, Node, Value};
 use super::{Problem, Propagation};
 
 pub(super) const API_VERSION: &str = "kind.x-k8s.io/v1alpha4";
+
+/// kind's YAML. Under these keys, it wants booleans or numbers.
+const DIALECT: Dialect = Dialect::Kind {
+    typed_keys: &[
+        "apiServerPort",
+        "containerPort",
+        "disableDefaultCNI",
+        "featureGates",
+        "hostPort",
+        "readOnly",
+        "selinuxRelabel",
+    ],
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KindCluster {
@@ -49,7 +68,7 @@ pub fn load(path: &Path) -> Result<KindCluster, Vec<Problem>> {
 
 fn parse(file: &str, text: &str) -> Result<KindCluster, Vec<Problem>> {
     // Like kind, read the first document alone.
-    let tree = match text::parse(text).into_iter().next() {
+    let tree = match text::parse_as(text, DIALECT).into_iter().next() {
         Some(document) => document.map_err(|error| vec![error.in_file(file)])?,
         None => Node { line: 1, value: Value::Null },
     };
@@ -68,33 +87,9 @@ fn decode(tree: &Node, at: &Field) -> Option<KindCluster> {
             return None;
         }
     }
-    let mut tree = tree.clone();
-    quote_labels(&mut tree);
-    let decoded = ClusterFile::deserialize(Decoder::new(&tree, at.clone()));
+    let decoded = ClusterFile::deserialize(Decoder::new(tree, at.clone()));
     Some(decoded.inspect_err(|error| at.refuse(error.to_string())).ok()?.into_cluster(at))
 }
-
-/// Turns the nodes' label values into strings. kind takes `ingress-ready: true` as a label, where
-/// Kubernetes wants quotes.
-fn quote_labels(tree: &mut Node) {
-    let nodes = tree.entries_mut().and_then(|entries| entries.get_mut("nodes"));
-    let Some(Node { value: Value::List(nodes), .. }) = nodes else { return };
-    let labels = std::sync::Arc::make_mut(nodes)
-        .iter_mut()
-        .filter_map(|node| node.entries_mut()?.get_mut("labels")?.entries_mut());
-    for label in labels.flat_map(BTreeMap::values_mut) {
-        let text = match label.value {
-            Value::Bool(boolean) => boolean.to_string(),
-            Value::Integer(integer) => integer.to_string(),
-            Value::Float(float) => float.to_string(),
-            _ => continue,
-        };
-        label.value = Value::String(text.into());
-    }
-}
-
-/// A key that needs a real cluster.
-type Unused = Option<IgnoredAny>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -105,15 +100,15 @@ struct ClusterFile {
     _api_version: IgnoredAny,
     name: String,
     nodes: Vec<NodeEntry>,
-    networking: Unused,
-    feature_gates: Unused,
-    runtime_config: Unused,
-    kubeadm_config_patches: Unused,
+    networking: Option<Networking>,
+    feature_gates: Option<BTreeMap<String, bool>>,
+    runtime_config: Option<BTreeMap<String, String>>,
+    kubeadm_config_patches: Option<Vec<String>>,
     #[serde(rename = "kubeadmConfigPatchesJSON6902")]
-    kubeadm_json_patches: Unused,
-    containerd_config_patches: Unused,
+    kubeadm_json_patches: Option<Vec<JsonPatch>>,
+    containerd_config_patches: Option<Vec<String>>,
     #[serde(rename = "containerdConfigPatchesJSON6902")]
-    containerd_json_patches: Unused,
+    containerd_json_patches: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -122,11 +117,11 @@ struct NodeEntry {
     role: String,
     labels: BTreeMap<String, String>,
     extra_mounts: Vec<MountEntry>,
-    image: Unused,
-    extra_port_mappings: Unused,
-    kubeadm_config_patches: Unused,
+    image: Option<String>,
+    extra_port_mappings: Option<Vec<PortMapping>>,
+    kubeadm_config_patches: Option<Vec<String>>,
     #[serde(rename = "kubeadmConfigPatchesJSON6902")]
-    kubeadm_json_patches: Unused,
+    kubeadm_json_patches: Option<Vec<JsonPatch>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -168,29 +163,46 @@ impl ClusterFile {
         if nodes.iter().all(|node| node.worker) {
             at.child("nodes").refuse_with("has no control plane", "add `- role: control-plane`");
         }
+        self.validate_unused(at);
         KindCluster { nodes, notice: self.notice() }
+    }
+
+    fn validate_unused(&self, at: &Field) {
+        if let Some(networking) = &self.networking {
+            networking.validate(&at.child("networking"));
+        }
+        patches::validate_kubeadm(&self.kubeadm_config_patches, &self.kubeadm_json_patches, at);
+        patches::validate_containerd(&self.containerd_json_patches, at);
+        for (node, at) in at.each("nodes", [&self.nodes]) {
+            networking::validate_ports(&node.extra_port_mappings, &at);
+            patches::validate_kubeadm(
+                &node.kubeadm_config_patches,
+                &node.kubeadm_json_patches,
+                &at,
+            );
+        }
     }
 
     fn notice(&self) -> Option<String> {
         let of_cluster = [
-            ("networking", self.networking),
-            ("featureGates", self.feature_gates),
-            ("runtimeConfig", self.runtime_config),
-            ("kubeadmConfigPatches", self.kubeadm_config_patches),
-            ("kubeadmConfigPatchesJSON6902", self.kubeadm_json_patches),
-            ("containerdConfigPatches", self.containerd_config_patches),
-            ("containerdConfigPatchesJSON6902", self.containerd_json_patches),
+            ("networking", self.networking.is_some()),
+            ("featureGates", self.feature_gates.is_some()),
+            ("runtimeConfig", self.runtime_config.is_some()),
+            ("kubeadmConfigPatches", self.kubeadm_config_patches.is_some()),
+            ("kubeadmConfigPatchesJSON6902", self.kubeadm_json_patches.is_some()),
+            ("containerdConfigPatches", self.containerd_config_patches.is_some()),
+            ("containerdConfigPatchesJSON6902", self.containerd_json_patches.is_some()),
         ];
         let of_nodes = self.nodes.iter().flat_map(|node| {
             [
-                ("image", node.image),
-                ("extraPortMappings", node.extra_port_mappings),
-                ("kubeadmConfigPatches", node.kubeadm_config_patches),
-                ("kubeadmConfigPatchesJSON6902", node.kubeadm_json_patches),
+                ("image", node.image.is_some()),
+                ("extraPortMappings", node.extra_port_mappings.is_some()),
+                ("kubeadmConfigPatches", node.kubeadm_config_patches.is_some()),
+                ("kubeadmConfigPatchesJSON6902", node.kubeadm_json_patches.is_some()),
             ]
         });
         let keys: BTreeSet<_> =
-            of_nodes.chain(of_cluster).filter_map(|(key, value)| value.map(|_| key)).collect();
+            of_nodes.chain(of_cluster).filter_map(|(key, is_set)| is_set.then_some(key)).collect();
         let keys = Vec::from_iter(keys).join(", ");
         (!keys.is_empty()).then(|| format!("ignored keys that need a real cluster: {keys}"))
     }
@@ -245,67 +257,4 @@ fn clean(path: &Path) -> PathBuf {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn cluster(body: &str) -> Result<KindCluster, Vec<Problem>> {
-        parse("kind.yaml", &format!("kind: Cluster\napiVersion: {API_VERSION}\n{body}"))
-    }
-
-    #[test]
-    fn nodes_are_named_as_kind_names_them() {
-        let names =
-            |body| Vec::from_iter(cluster(body).unwrap().nodes.into_iter().map(|it| it.name));
-        assert_eq!(names(""), ["kind-control-plane"]);
-        assert_eq!(
-            names("name: a\nnodes: [{role: worker}, {}, {role: worker}]"),
-            ["a-worker", "a-control-plane", "a-worker2"]
-        );
-    }
-
-    #[test]
-    fn mounts_labels_and_unused_keys() {
-        let body = "
-networking: {ipFamily: dual}
-nodes:
-- image: kindest/node
-  labels: {ingress-ready: true}
-  extraMounts:
-  - {hostPath: ./a/../b, containerPath: /c/./d/, readOnly: yes, propagation: Bidirectional}";
-        let KindCluster { nodes, notice } = cluster(body).unwrap();
-        assert_eq!(notice.unwrap(), "ignored keys that need a real cluster: image, networking");
-        assert_eq!(nodes[0].labels["ingress-ready"], "true");
-        let expected = ExtraMount {
-            host_path: std::env::current_dir().unwrap().join("b"),
-            container_path: "/c/d".into(),
-            read_only: true,
-            selinux_relabel: false,
-            propagation: Propagation::Bidirectional,
-        };
-        assert_eq!(nodes[0].extra_mounts, [expected]);
-    }
-
-    #[test]
-    fn every_fault_is_reported() {
-        let body = "nodes:
-- role: master
-  extraMounts:
-  - {hostPath: /a, containerPath: /a, mountPropagation: None}
-  - {hostPath: /a, containerPath: a, propagation: rslave}
-  - {containerPath: /a/}";
-        let problems = Vec::from_iter(cluster(body).unwrap_err().iter().map(Problem::to_string));
-        let expected = [
-            ":4: nodes[0].role: \"master\" is not a role",
-            ":6: nodes[0].extraMounts[0].mountPropagation: unknown field; did you mean propagation?",
-            ":7: nodes[0].extraMounts[1].containerPath: must be an absolute path",
-            "rslave is spelled HostToContainer",
-            ":8: nodes[0].extraMounts[2].hostPath: required",
-            "another extra mount of this node has the same path",
-        ];
-        assert_eq!(problems.len(), expected.len(), "{problems:#?}");
-        assert!(problems.iter().zip(expected).all(|(it, part)| it.contains(part)), "{problems:#?}");
-        assert!(
-            parse("kind.yaml", "kind: Cluster\napiVersion: kind.sigs.k8s.io/v1alpha3").is_err()
-        );
-    }
-}
+mod tests;
