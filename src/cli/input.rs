@@ -35,7 +35,7 @@ impl Manifests {
             manifest::load(&[self.filename, self.paths].concat(), self.namespace.as_deref());
         node::admit(&mut manifests, &nodes);
         ensure!(manifests.report(), "the manifests are not valid, so nothing was started");
-        let cluster = from_config.then_some(KindCluster { nodes, notice: None });
+        let cluster = from_config.then_some(KindCluster { nodes, ..KindCluster::default() });
         diagnose::findings(&manifests, cluster.as_ref()).iter().for_each(Finding::report);
         Ok(manifests.documents.into_iter().map(|document| document.object).collect())
     }
@@ -75,6 +75,8 @@ impl NodeArgs {
             }
         };
         cluster.iter().flat_map(|cluster| &cluster.notice).for_each(report::notice);
+        let findings = diagnose::findings(&manifest::Manifests::default(), cluster.as_ref());
+        findings.iter().for_each(Finding::report);
         let sockets = self
             .csi_driver
             .iter()

@@ -197,3 +197,22 @@ fn a_write_back_flag_needs_a_drain() {
     mounter["metadata"]["annotations"] = json!({"mountlet.dev/ignore": "write-back-without-drain"});
     assert_eq!([drained, mounter].map(|it| codes(&it.to_string())), ["", ""]);
 }
+
+#[test]
+fn a_tilde_is_no_home_folder() {
+    let (config, volume) = (tempfile::NamedTempFile::new().unwrap(), json!({"path": "~me/data"}));
+    let nodes = json!([{"extraMounts": [{"hostPath": "~/data", "containerPath": "/data"}]}]);
+    let cluster =
+        json!({"kind": "Cluster", "apiVersion": "kind.x-k8s.io/v1alpha4", "nodes": nodes});
+    std::fs::write(&config, cluster.to_string()).unwrap();
+    let spec =
+        json!({"capacity": {"storage": 1}, "accessModes": ["ReadWriteOnce"], "hostPath": volume});
+    let volume = crate::pods::object("PersistentVolume", "v", json!({"spec": spec}));
+    let manifest = format!("{}\n{volume}", pod("/a~:/a ~/b:/b"));
+    let found = findings_with(&manifest, &["--config", config.path().to_str().unwrap()]);
+    assert!(found.iter().all(|it| it["code"] == "unexpanded-tilde"), "{found:?}");
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|it| &it["field"])),
+        ["nodes[0].extraMounts[0].hostPath", "spec.volumes[1].hostPath.path", "spec.hostPath.path"]
+    );
+}

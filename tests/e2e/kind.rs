@@ -207,3 +207,15 @@ fn extra_mounts_change_on_a_running_node() {
         assert_eq!(sh("cat data/disk/canary"), "a\n");
     });
 }
+
+#[test]
+fn a_tilde_in_an_extra_mount_gets_a_warning() {
+    crate::sandbox::sandbox(|sandbox| {
+        let mounts = json!([{"extraMounts": [{"hostPath": "~/a", "containerPath": "/a"}]}]);
+        let node = serve(&["--config", &config(sandbox, mounts)]);
+        let meant = |name| format!("so ~/{name} means {}/~/{name};", sandbox.dir.display());
+        try_ctl("node mount add kind-control-plane ~/b /b").success().says(&meant("b"));
+        node.stop(Signal::TERM).says(&meant("a"));
+        ctl("prune --serve");
+    });
+}

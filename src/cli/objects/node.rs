@@ -13,6 +13,7 @@ use crate::linux::path;
 use crate::manifest::Propagation;
 use crate::manifest::kind_config::{ExtraMount, KindNode};
 use crate::node::api::{Client, Request};
+use crate::{diagnose, report};
 
 const EXAMPLES: &str = "\
 The change lasts until the kind config itself changes. A container that mounts the path itself keeps
@@ -74,8 +75,12 @@ pub fn run(client: &Client, Command::Mount(command): Command) -> Result<()> {
             selinux_relabel,
             propagation,
         } => {
-            let (host_path, container_path) =
-                (std::path::absolute(host_path)?, in_node(container_path)?);
+            let container_path = in_node(container_path)?;
+            let written = host_path;
+            let host_path = std::path::absolute(&written)?;
+            if let Some(warning) = diagnose::tilde_warning(&written, &host_path) {
+                report::warning(warning);
+            }
             let done = format!("node/{node}: {} mounted", container_path.display());
             let mount =
                 ExtraMount { host_path, container_path, read_only, selinux_relabel, propagation };

@@ -5,8 +5,10 @@ mod kind;
 mod nesting;
 mod pinning;
 mod pod;
+mod tilde;
 mod write_back;
 
+pub use tilde::tilde_warning;
 pub use write_back::write_back_flag;
 
 use std::fmt;
@@ -30,6 +32,7 @@ enum Code {
     CsiMountsUnreachable,
     CsiSocketMismatch,
     StopsAtNode,
+    UnexpandedTilde,
     WriteBackWithoutDrain,
 }
 
@@ -44,6 +47,7 @@ impl Code {
             Self::CsiMountsUnreachable => "csi-mounts-unreachable",
             Self::CsiSocketMismatch => "csi-socket-mismatch",
             Self::StopsAtNode => "stops-at-node",
+            Self::UnexpandedTilde => "unexpanded-tilde",
             Self::WriteBackWithoutDrain => "write-back-without-drain",
         }
     }
@@ -98,24 +102,28 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Returns the hazards of each workload, in the order of their lines, and then those of Mounters.
+/// Returns the hazards of the kind file, of each workload in the order of their lines, and then of
+/// the other objects.
 pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Finding> {
-    let mut all = Vec::new();
+    let mut all = cluster.map(tilde::in_cluster).unwrap_or_default();
     for workload in manifests.workloads() {
         let Some(pod) = Pod::on_linux(&workload) else { continue };
         let mut found = nesting::find(&pod);
         found.extend(pinning::find(&pod));
         found.extend(csi::find(&pod));
+        found.extend(tilde::in_pod(&pod));
         found.extend(cluster.into_iter().flat_map(|cluster| kind::find(&pod, cluster)));
         ignore(&mut found, &workload.annotations(IGNORE_ANNOTATION));
         found.sort_by_key(|finding| finding.problem.line);
         all.extend(found);
     }
     for document in &manifests.documents {
-        let Object::Mounter(mounter) = &document.object else { continue };
-        let mut found = Vec::from_iter(write_back::find(document, &mounter.spec));
-        let ignored =
-            mounter.metadata.annotations.as_ref().and_then(|it| it.get(IGNORE_ANNOTATION));
+        let mut found = tilde::in_object(document);
+        if let Object::Mounter(mounter) = &document.object {
+            found.extend(write_back::find(document, &mounter.spec));
+        }
+        let annotations = document.object.metadata().annotations.as_ref();
+        let ignored = annotations.and_then(|it| it.get(IGNORE_ANNOTATION));
         ignore(&mut found, ignored.map(String::as_str).as_slice());
         all.extend(found);
     }

@@ -33,12 +33,22 @@ const DIALECT: Dialect = Dialect::Kind {
     ],
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct KindCluster {
     /// The nodes, in the order of the file. There is at least one.
     pub nodes: Vec<KindNode>,
     /// A notice that names the keys that need a real cluster.
     pub notice: Option<String>,
+    pub tilde_paths: Vec<TildePath>,
+}
+
+/// An extra mount's hostPath that starts with `~`, which kind takes for the name of a folder.
+#[derive(Clone, Debug)]
+pub struct TildePath {
+    /// Its file, line and field.
+    pub place: Problem,
+    pub written: String,
+    pub meant: PathBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,12 +84,13 @@ fn parse(file: &str, text: &str) -> Result<KindCluster, Vec<Problem>> {
     };
     let source = Source { file: file.into(), tree };
     let faults = Faults::default();
-    let cluster = decode(&source.tree, &faults.root());
+    let cluster = decode(&source, &faults.root());
     let problems = faults.into_problems(&source, None);
     cluster.filter(|_| problems.is_empty()).ok_or(problems)
 }
 
-fn decode(tree: &Node, at: &Field) -> Option<KindCluster> {
+fn decode(source: &Source, at: &Field) -> Option<KindCluster> {
+    let tree = &source.tree;
     for (key, value) in [("kind", "Cluster"), ("apiVersion", API_VERSION)] {
         if tree.string(key) != Some(value) {
             let cure = format!("write {key}: {value}");
@@ -88,7 +99,7 @@ fn decode(tree: &Node, at: &Field) -> Option<KindCluster> {
         }
     }
     let decoded = ClusterFile::deserialize(Decoder::new(tree, at.clone()));
-    Some(decoded.inspect_err(|error| at.refuse(error.to_string())).ok()?.into_cluster(at))
+    Some(decoded.inspect_err(|error| at.refuse(error.to_string())).ok()?.into_cluster(source, at))
 }
 
 #[derive(Default, Deserialize)]
@@ -135,7 +146,7 @@ struct MountEntry {
 }
 
 impl ClusterFile {
-    fn into_cluster(mut self, at: &Field) -> KindCluster {
+    fn into_cluster(mut self, source: &Source, at: &Field) -> KindCluster {
         let name = if self.name.is_empty() { "kind" } else { &self.name };
         if !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-')) {
             at.child("name").refuse("must consist of lower-case letters, digits, '.' and '-'");
@@ -164,7 +175,24 @@ impl ClusterFile {
             at.child("nodes").refuse_with("has no control plane", "add `- role: control-plane`");
         }
         self.validate_unused(at);
-        KindCluster { nodes, notice: self.notice() }
+        KindCluster { tilde_paths: self.tilde_paths(&nodes, source), nodes, notice: self.notice() }
+    }
+
+    fn tilde_paths(&self, nodes: &[KindNode], source: &Source) -> Vec<TildePath> {
+        let mut found = Vec::new();
+        for (number, (entry, node)) in self.nodes.iter().zip(nodes).enumerate() {
+            let mounts = entry.extra_mounts.iter().zip(&node.extra_mounts).enumerate();
+            for (index, (entry, mount)) in mounts.filter(|(_, it)| it.0.host_path.starts_with('~'))
+            {
+                let field = Some(format!("nodes[{number}].extraMounts[{index}].hostPath"));
+                found.push(TildePath {
+                    place: source.place(Problem { field, ..Problem::default() }),
+                    written: entry.host_path.clone(),
+                    meant: mount.host_path.clone(),
+                });
+            }
+        }
+        found
     }
 
     fn validate_unused(&self, at: &Field) {

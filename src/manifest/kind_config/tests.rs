@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn cluster(body: &str) -> Result<KindCluster, Vec<Problem>> {
@@ -24,7 +23,7 @@ nodes:
   labels: {ingress-ready: true}
   extraMounts:
   - {hostPath: ./a/../b, containerPath: /c/./d/, readOnly: yes, propagation: Bidirectional}";
-    let KindCluster { nodes, notice } = cluster(body).unwrap();
+    let KindCluster { nodes, notice, .. } = cluster(body).unwrap();
     assert_eq!(notice.unwrap(), "ignored keys that need a real cluster: image, networking");
     assert_eq!(nodes[0].labels["ingress-ready"], "true");
     let expected = ExtraMount {
