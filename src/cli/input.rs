@@ -37,6 +37,7 @@ impl Manifests {
         ensure!(manifests.report(), "the manifests are not valid, so nothing was started");
         let cluster = from_config.then_some(KindCluster { nodes, ..KindCluster::default() });
         diagnose::findings(&manifests, cluster.as_ref()).iter().for_each(Finding::report);
+        diagnose::local_findings(&manifests).iter().for_each(Finding::report);
         Ok(manifests.documents.into_iter().map(|document| document.object).collect())
     }
 }

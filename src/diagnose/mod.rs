@@ -16,7 +16,7 @@ mod tree;
 
 pub use doctor::examine;
 pub use explain::explain;
-pub use findings::{Finding, Severity, findings, tilde_warning, write_back_flag};
+pub use findings::{Finding, Severity, findings, local_findings, tilde_warning, write_back_flag};
 pub use holders::{Holders, holders};
 pub use kept::{KeptMount, MountState};
 pub use machine::{Machine, Place, resolve};

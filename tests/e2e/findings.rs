@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{mountlet, mountlet_with_input, project};
+use crate::pods::merged;
+use crate::sandbox::{mountlet, mountlet_with_input, project, sandbox};
+use crate::serve::serve;
 
 fn findings_with(manifest: &str, more: &[&str]) -> Vec<Value> {
     let arguments = [&["check", "--strict", "-o", "json", "-"], more].concat();
@@ -215,4 +217,44 @@ fn a_tilde_is_no_home_folder() {
         Vec::from_iter(found.iter().map(|it| &it["field"])),
         ["nodes[0].extraMounts[0].hostPath", "spec.volumes[1].hostPath.path", "spec.hostPath.path"]
     );
+}
+
+#[test]
+fn a_driver_that_mounts_on_the_host_is_warned_of_by_the_node_alone() {
+    const SENDS: &str = "/var/lib/kubelet:/var/lib/kubelet:Bidirectional";
+    const FOLLOWS: &str = "/var/lib/kubelet:/var/lib/kubelet:HostToContainer";
+    let registry = "/var/lib/kubelet/plugins_registry:/registration";
+    let driver = |mounts: &str, host_pid: bool, argument: &str| {
+        let mut pod = pod(&format!("{mounts} /var/lib/kubelet/plugins/d:/run/csi {registry}"));
+        let mut registrar = pod["spec"]["containers"][0].clone();
+        let own = registrar["volumeMounts"].as_array_mut().unwrap();
+        own.drain(..own.len() - 2);
+        let flag = "--kubelet-registration-path=/var/lib/kubelet/plugins/d/socket";
+        let fields = json!({"name": "r", "image": "csi-node-driver-registrar", "args": [flag]});
+        pod["spec"]["containers"][0]["args"] = json!([argument]);
+        pod["spec"]["containers"].as_array_mut().unwrap().push(merged(registrar, fields));
+        merged(pod, json!({"spec": {"hostPID": host_pid}})).to_string()
+    };
+    sandbox(|_| {
+        let _node = serve(&[]);
+        let (on_host, unreachable) = ("csi-mounts-on-host", "csi-mounts-unreachable");
+        for (mounts, host_pid, argument, expected) in [
+            (format!("{FOLLOWS} /proc:/host/proc"), false, "", on_host),
+            (format!("{FOLLOWS} /run/systemd/private:/s"), false, "", on_host),
+            (format!("{SENDS} /var/run/systemd:/run/systemd"), false, "", on_host),
+            (format!("{FOLLOWS} /:/host:HostToContainer"), false, "--use-nsenter", on_host),
+            ("/dev:/dev".to_owned(), true, "", on_host),
+            (FOLLOWS.to_owned(), true, "", unreachable),
+            (format!("{FOLLOWS} /proc/mounts:/m"), false, "", unreachable),
+            (format!("{SENDS} /proc:/host/proc /run/dbus:/run/dbus"), true, "", ""),
+            (format!("{SENDS} /:/host:Bidirectional"), true, "--iscsiadm=nsenter", ""),
+            ("/:/host:Bidirectional".to_owned(), false, "chroot", ""),
+        ] {
+            let manifest = driver(&mounts, host_pid, argument);
+            assert_eq!(codes(&manifest), expected.replace(on_host, ""), "{mounts}");
+            let said =
+                mountlet_with_input(&["apply", "--dry-run", "-"], &manifest).success().stderr;
+            assert_eq!(said.contains(on_host), expected == on_host, "{mounts}: {said}");
+        }
+    });
 }

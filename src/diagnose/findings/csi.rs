@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::pod::{Container, Mount, Pod, real};
-use super::{Code, Finding};
+use super::{Code, Finding, host_mounts};
 use crate::manifest::SidecarKind;
 
 const KUBELET: &str = "/var/lib/kubelet";
@@ -31,11 +31,6 @@ struct Setting {
 
 pub fn find(pod: &Pod) -> Vec<Finding> {
     let Some((registrar, announced)) = registrar(pod) else { return Vec::new() };
-    let is_sidecar = |container: &Container| {
-        let name = container.spec.image.as_deref().and_then(|image| image.rsplit('/').next());
-        let has_privileges = container.mounts.values().any(Mount::is_bidirectional);
-        !has_privileges && SIDECARS.iter().any(|it| name.is_some_and(|name| name.contains(it)))
-    };
     let others = pod.containers.iter().filter(|it| it.lasts && it.field != registrar.field);
     let mut drivers: Vec<_> = others.filter(|container| !is_sidecar(container)).collect();
     // Some drivers register themselves, under the same flag.
@@ -46,6 +41,29 @@ pub fn find(pod: &Pod) -> Vec<Finding> {
     found.extend(registry(pod, registrar));
     found.extend(mounts(pod, &drivers));
     found
+}
+
+/// Looks for a node plugin that mounts on the host. One that registers itself counts too.
+pub fn find_host_mounts(pod: &Pod) -> Option<Finding> {
+    let mut mounts = pod.containers.iter().flat_map(|it| it.mounts.values());
+    if registrar(pod).is_none() && !mounts.any(|it| it.origin().ends_with(REGISTRY)) {
+        return None;
+    }
+    let pods = kubelet_folder(pod).join("pods");
+    let is_driver =
+        |it: &&Container| it.lasts && !is_sidecar(it) && SidecarKind::of(it.spec).is_none();
+    let mut drivers = Vec::from_iter(pod.containers.iter().filter(is_driver));
+    // Beside a container that has the pods' folder, others are helpers.
+    if drivers.iter().any(|it| it.locate(&pods).is_some()) {
+        drivers.retain(|it| it.locate(&pods).is_some());
+    }
+    drivers.iter().find_map(|it| Some(host_mounts::sign(pod, it, &pods)?.into_finding(pod, it)))
+}
+
+fn is_sidecar(container: &Container) -> bool {
+    let name = container.spec.image.as_deref().and_then(|image| image.rsplit('/').next());
+    let has_privileges = container.mounts.values().any(Mount::is_bidirectional);
+    !has_privileges && SIDECARS.iter().any(|it| name.is_some_and(|name| name.contains(it)))
 }
 
 /// The kubelet's folder, as far as the pod gives it away.
@@ -157,7 +175,7 @@ fn mounts(pod: &Pod, drivers: &[&Container]) -> Option<Finding> {
         && drivers.iter().all(|driver| driver.locate(&pods).is_none());
     let reaches =
         |it: &&Container| it.locate(&pods).is_some_and(sends) || it.mounts.values().any(is_root);
-    if may_enter || drivers.iter().any(reaches) {
+    if may_enter || drivers.iter().any(reaches) || find_host_mounts(pod).is_some() {
         return None;
     }
     let shows_pods = |mount: &&Mount| pods.starts_with(mount.origin());

@@ -1,6 +1,7 @@
 //! Hazards in valid manifests: what Kubernetes would do with them. Reads no file.
 
 mod csi;
+mod host_mounts;
 mod kind;
 mod nesting;
 mod pinning;
@@ -30,6 +31,7 @@ enum Code {
     BidirectionalEmptyDir,
     PinsVolumes,
     CsiMountsUnreachable,
+    CsiMountsOnHost,
     CsiSocketMismatch,
     StopsAtNode,
     UnexpandedTilde,
@@ -45,6 +47,7 @@ impl Code {
             Self::BidirectionalEmptyDir => "bidirectional-emptydir",
             Self::PinsVolumes => "pins-volumes",
             Self::CsiMountsUnreachable => "csi-mounts-unreachable",
+            Self::CsiMountsOnHost => "csi-mounts-on-host",
             Self::CsiSocketMismatch => "csi-socket-mismatch",
             Self::StopsAtNode => "stops-at-node",
             Self::UnexpandedTilde => "unexpanded-tilde",
@@ -125,6 +128,18 @@ pub fn findings(manifests: &Manifests, cluster: Option<&KindCluster>) -> Vec<Fin
         let annotations = document.object.metadata().annotations.as_ref();
         let ignored = annotations.and_then(|it| it.get(IGNORE_ANNOTATION));
         ignore(&mut found, ignored.map(String::as_str).as_slice());
+        all.extend(found);
+    }
+    all
+}
+
+/// Returns the hazards that mountlet's own node has, and Kubernetes does not.
+pub fn local_findings(manifests: &Manifests) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for workload in manifests.workloads() {
+        let Some(pod) = Pod::on_linux(&workload) else { continue };
+        let mut found = Vec::from_iter(csi::find_host_mounts(&pod));
+        ignore(&mut found, &workload.annotations(IGNORE_ANNOTATION));
         all.extend(found);
     }
     all
