@@ -1,10 +1,11 @@
-//! Finds the credentials for an image: in pull secrets, and in Docker's and Podman's files.
+//! Finds the credentials for an image: in pull secrets, and in the kubelet's, Docker's and Podman's
+//! files.
 
 use std::collections::BTreeMap;
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
@@ -23,10 +24,27 @@ pub enum Credential {
     IdentityToken(String),
 }
 
+/// The logins that a pod brings to a pull.
+#[derive(Clone, Default)]
+pub struct Logins {
+    /// The contents of its pull secrets, which are Docker configuration files.
+    pub secrets: Vec<Vec<u8>>,
+    /// Where the Docker configuration of its node's kubelet is, if that has one.
+    pub kubelet_file: Option<PathBuf>,
+}
+
 /// Returns the credentials to try, in order. Anonymous comes last. May run a credential helper, and
 /// so block.
-pub fn candidates(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Credential> {
-    let mut found = from_secrets(reference, pull_secrets);
+pub fn candidates(reference: &Reference, logins: &Logins) -> Vec<Credential> {
+    let mut found = from_secrets(reference, &logins.secrets);
+    if let Some(file) = &logins.kubelet_file {
+        match from_kubelet(reference, file) {
+            Ok(credentials) => found.extend(credentials),
+            Err(error) => report::warning(
+                error.context("passing over the node's /var/lib/kubelet/config.json"),
+            ),
+        }
+    }
     for credential in user_files().filter_map(|file| from_file(reference, file)) {
         if !found.contains(&credential) {
             found.push(credential);
@@ -36,20 +54,38 @@ pub fn candidates(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Creden
     found
 }
 
-/// Returns the pull secrets' credentials that match, the most specific first, as the kubelet's
-/// keyring does.
 fn from_secrets(reference: &Reference, pull_secrets: &[Vec<u8>]) -> Vec<Credential> {
-    let mut matching = Vec::new();
+    let mut all = Vec::new();
     for (number, secret) in (1..).zip(pull_secrets) {
         match parse_secret(secret) {
-            Ok(entries) => {
-                matching.extend(entries.into_iter().filter(|(scope, _)| covers(scope, reference)));
-            }
+            Ok(entries) => all.extend(entries),
             Err(error) => report::warning(format!("pull secret {number} of {reference}: {error}")),
         }
     }
-    matching.sort_by(|(one, _), (other, _)| other.cmp(one));
-    matching.into_iter().map(|(_, credential)| credential).collect()
+    matching(reference, all)
+}
+
+/// Reads the kubelet's file as the kubelet does: like a pull secret, with no credential helper.
+fn from_kubelet(reference: &Reference, file: &Path) -> Result<Vec<Credential>> {
+    if !file.try_exists()? {
+        return Ok(Vec::new());
+    }
+    ensure!(file.is_file(), "it is not a file; check the hostPath of its extra mount");
+    let found = matching(reference, parse_secret(&fs::read(file)?)?);
+    let blank = Credential::Password { user: String::new(), password: String::new() };
+    ensure!(
+        !found.contains(&blank),
+        "its entry for {} is empty, and no credential helper is run for it; put an \"auth\" there",
+        reference.registry
+    );
+    Ok(found)
+}
+
+/// Returns the credentials that match, the most specific first, as the kubelet's keyring does.
+fn matching(reference: &Reference, mut entries: Vec<(String, Credential)>) -> Vec<Credential> {
+    entries.retain(|(scope, _)| covers(scope, reference));
+    entries.sort_by(|(one, _), (other, _)| other.cmp(one));
+    entries.into_iter().map(|(_, credential)| credential).collect()
 }
 
 /// Parses a pull secret into scopes and their credentials. Errors here quote nothing of the secret.
@@ -136,7 +172,7 @@ fn user_files() -> impl Iterator<Item = PathBuf> {
 }
 
 fn from_file(reference: &Reference, file: PathBuf) -> Option<Credential> {
-    let json = std::fs::read(&file).ok()?;
+    let json = fs::read(&file).ok()?;
     let servers: &[&str] = match reference.registry.as_str() {
         DOCKER_HUB => &["https://index.docker.io/v1/", DOCKER_HUB],
         other => &[other],

@@ -29,6 +29,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::report;
+pub use credentials::Logins;
 use reference::{LOCAL_ONLY, Reference};
 pub use store::{Store, Tag};
 use transport::Unreachable;
@@ -88,13 +89,8 @@ impl Image {
 }
 
 impl Store {
-    /// Finds an image, or pulls it. `pull_secrets` are the contents of Docker configuration files.
-    pub async fn get(
-        &self,
-        reference: &str,
-        policy: PullPolicy,
-        pull_secrets: &[Vec<u8>],
-    ) -> Result<Image> {
+    /// Finds an image, or pulls it.
+    pub async fn get(&self, reference: &str, policy: PullPolicy, logins: &Logins) -> Result<Image> {
         let reference: Reference = reference.parse()?;
         let may_ask = policy != PullPolicy::Never && reference.registry != LOCAL_ONLY;
         match self.find(&reference)? {
@@ -108,7 +104,7 @@ impl Store {
             _ => {}
         }
         // Boxed, so that the many calls that end above do not carry a pull's state.
-        let pulled = Box::pin(self.pull_reference(&reference, pull_secrets)).await;
+        let pulled = Box::pin(self.pull_reference(&reference, logins)).await;
         if let Err(error) = &pulled
             && error.is::<Unreachable>()
             && let Some((_, image)) = self.find(&reference)?
@@ -125,7 +121,7 @@ impl Store {
         let reference: Reference = reference.parse()?;
         let pull = async {
             require_root()?;
-            self.pull_reference(&reference, &[]).await
+            self.pull_reference(&reference, &Logins::default()).await
         };
         pull.await.with_context(|| format!("cannot pull {reference}"))?;
         Ok(reference.to_string())

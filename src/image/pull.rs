@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::credentials::{self, Credential};
+use super::credentials::{self, Credential, Logins};
 use super::digest::Digest;
 use super::install::Install;
 use super::oci::{self, Configuration, DOCUMENT_LIMIT, Document, Manifest, NESTING_LIMIT};
@@ -32,15 +32,15 @@ impl Store {
     pub(super) async fn pull_reference(
         &self,
         reference: &Reference,
-        pull_secrets: &[Vec<u8>],
+        logins: &Logins,
     ) -> Result<Image> {
         ensure!(
             reference.registry != LOCAL_ONLY,
             "{LOCAL_ONLY}/ names no registry; add the image with `mountlet image load FILE`"
         );
         let mut registry = Registry::connect(reference).await?;
-        let (name, secrets) = (reference.clone(), pull_secrets.to_vec());
-        let candidates = spawn_blocking(move || credentials::candidates(&name, &secrets)).await?;
+        let (name, logins) = (reference.clone(), logins.clone());
+        let candidates = spawn_blocking(move || credentials::candidates(&name, &logins)).await?;
         let has_credentials = candidates.iter().any(|found| *found != Credential::Anonymous);
         let version = match &reference.version {
             Version::Tag(tag) => tag.clone(),

@@ -44,7 +44,8 @@ impl Fixture {
             future
         }
         // Without a runtime, so that a thread pool, a timer or a socket would panic.
-        let get = sendable(self.store.get(name, policy, &[]));
+        let logins = Logins::default();
+        let get = sendable(self.store.get(name, policy, &logins));
         futures_util::FutureExt::now_or_never(get).expect("it should not wait")
     }
 }
@@ -76,7 +77,7 @@ fn an_unreachable_registry_falls_back_on_the_store() {
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let name = format!("{}/app", socket.local_addr().unwrap());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let get = || runtime.block_on(fixture.store.get(&name, PullPolicy::Always, &[]));
+    let get = || runtime.block_on(fixture.store.get(&name, PullPolicy::Always, &Logins::default()));
     assert!(get().is_err());
     let tag = Tag { loaded: false, ..fixture.load(&name, 1) };
     fixture.store.tag(&tag).unwrap();
@@ -109,7 +110,10 @@ fn pull_secrets_are_tried_in_turn() {
         json!({&registry: {"username": "user", "password": password}}).to_string().into_bytes()
     });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let get = |secrets| runtime.block_on(fixture.store.get(&tag.name, PullPolicy::Always, secrets));
+    let get = |secrets: &[Vec<u8>]| {
+        let logins = Logins { secrets: secrets.to_vec(), kubelet_file: None };
+        runtime.block_on(fixture.store.get(&tag.name, PullPolicy::Always, &logins))
+    };
     assert_eq!(get(&secrets[..]).unwrap().id, tag.id.to_string());
     // A refusal is an answer, so the store's copy does not stand in.
     assert!(format!("{:#}", get(&secrets[..1]).unwrap_err()).contains("401"));

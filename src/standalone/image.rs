@@ -126,7 +126,7 @@ impl Image {
         if spec.image_pull_secrets.is_empty() {
             let is_local = spec.image_pull_policy == Some(manifest::mounter::PullPolicy::Never);
             let policy = if is_local { PullPolicy::Never } else { PullPolicy::IfNotPresent };
-            image::Store::new(root).get(&spec.image, policy, &[]).await?;
+            image::Store::new(root).get(&spec.image, policy, &image::Logins::default()).await?;
         }
         Ok(())
     }

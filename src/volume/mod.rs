@@ -31,7 +31,7 @@ pub use bind::{Planned, arrange, check_propagation};
 pub use claim::{claim_name, requested_size};
 pub use files::{KUBELET_DIR, NodeFiles};
 
-use crate::image::{self, Image, PullPolicy};
+use crate::image::{self, Image, Logins, PullPolicy};
 use crate::linux::{mount, remove};
 use crate::manifest::{Key, Kind, Resource};
 use crate::state::Keep;
@@ -125,8 +125,8 @@ impl Volumes {
         .await
     }
 
-    /// Gets an image with the pod's pull secrets. One that is missing is skipped, as by the
-    /// kubelet.
+    /// Gets an image with the pod's pull secrets and the node's login. A secret that is missing is
+    /// skipped, as by the kubelet.
     pub async fn image(&self, reference: &str, policy: Option<&str>) -> Result<Image> {
         let login = |name: &str| {
             let secret = self.node.store.get::<Secret>(self.pod.namespace(), name)?;
@@ -134,7 +134,10 @@ impl Volumes {
             Some(data.get(".dockerconfigjson").or(data.get(".dockercfg"))?.0.clone())
         };
         let names = || self.spec().image_pull_secrets.iter().flatten().map(|it| it.name.as_str());
-        let logins: Vec<Vec<u8>> = names().filter_map(login).collect();
+        let logins = Logins {
+            secrets: names().filter_map(login).collect(),
+            kubelet_file: Some(self.node.files.real(&Path::new(KUBELET_DIR).join("config.json"))?),
+        };
         let image = self.node.images.get(reference, PullPolicy::of(policy), &logins).await;
         match names().find(|name| login(name).is_none()) {
             Some(name) => image.with_context(|| {

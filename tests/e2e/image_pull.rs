@@ -191,7 +191,7 @@ fn basic_credentials_come_from_docker_or_podman() {
 }
 
 #[test]
-fn a_pod_pulls_with_its_own_secret_or_its_accounts() {
+fn a_pod_pulls_with_its_own_secret_or_its_accounts_or_its_nodes_login() {
     sandbox(|sandbox| {
         sh("htpasswd -Bbc passwords user secret");
         start_registry(json!({}), json!({"htpasswd": {"realm": "test", "path": "passwords"}}));
@@ -208,7 +208,17 @@ fn a_pod_pulls_with_its_own_secret_or_its_accounts() {
         run(&[with_own, secret.clone()], &[]).success().prints("b\nc\n");
         mountlet(&["image", "rm", APP]).success();
         let account = object("ServiceAccount", "default", names);
-        run(&[plain, secret, account], &[]).success().prints("b\nc\n");
+        run(&[plain.clone(), secret, account], &[]).success().prints("b\nc\n");
+
+        mountlet(&["image", "rm", APP]).success();
+        sandbox.write("login.json", logins);
+        let with_login = |file| {
+            let mount = json!({"hostPath": file, "containerPath": "/var/lib/kubelet/config.json"});
+            let config = crate::kind::config(sandbox, json!([{"extraMounts": [mount]}]));
+            run(std::slice::from_ref(&plain), &["--config", &config])
+        };
+        with_login("missing.json").exits(125).says("config.json: it is not a file");
+        with_login("login.json").success().prints("b\nc\n");
     });
 }
 
