@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{Daemon, input, output, run_daemon};
+use crate::diagnose::local_path;
 use crate::node::prune::Target;
 use crate::node::{self, run::OWN_FAILURE};
 use crate::state::Root;
@@ -54,6 +55,8 @@ pub fn run(root: &Path, args: RunArgs) -> ExitCode {
         linux::cgroup_lock::warm();
         let options = args.node.options()?;
         let objects = args.manifests.load(options.node_configs(), options.nodes.is_some())?;
+        let root = become_node(root)?;
+        local_path::report(&objects, &[], &root.claims());
         let (name, start_timeout, verbose) = (args.name, args.start_timeout, args.verbose);
         let run = node::run::Run {
             objects,
@@ -63,7 +66,7 @@ pub fn run(root: &Path, args: RunArgs) -> ExitCode {
             prefix: !args.no_prefix,
             verbose,
         };
-        run_daemon(Daemon::Run, node::run::run(&become_node(root)?, run))
+        run_daemon(Daemon::Run, node::run::run(&root, run))
     };
     ExitCode::from(attempt().map_err(report::error).unwrap_or(OWN_FAILURE))
 }

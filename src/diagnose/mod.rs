@@ -8,6 +8,7 @@ mod explain;
 mod findings;
 mod holders;
 mod kept;
+pub mod local_path;
 mod machine;
 pub mod model;
 mod owner;

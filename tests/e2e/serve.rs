@@ -452,3 +452,32 @@ fn the_pod_that_filled_the_disk_can_be_deleted() {
         ready("next");
     });
 }
+
+#[test]
+fn the_folders_of_ranchers_provisioner_are_said_to_be_unused() {
+    with_busybox(|sandbox| {
+        let config = json!({"nodePathMap": [{"node": "any", "paths": ["/opt/mine"]}]}).to_string();
+        let map = object("ConfigMap", "paths", json!({"data": {"config.json": config}}));
+        let class = |name, parameters| {
+            let fields = json!({"provisioner": "rancher.io/local-path", "parameters": parameters});
+            object("StorageClass", name, fields)
+        };
+        let image = json!({"image": "localhost/rancher/local-path-provisioner:v1"});
+        let program = pod("provisioner", &[container("c", "", image)], json!({}));
+        let program = workload("Deployment", &program, json!({"replicas": 0}));
+        let (real, unused) =
+            (sandbox.root().join("claims"), "not use /opt/mine of configmap/paths");
+        let real = real.to_str().unwrap();
+        let brief = pod("brief", &[container("c", "true", json!({}))], json!({}));
+        let all = [program, class("a", json!({})), map.clone(), brief];
+        crate::pods::run(&all, &[]).success().says("cannot work here").says(real).says(unused);
+
+        let _node = serve(&[]);
+        apply(&[map]).says(real).says(unused);
+        apply(&[class("a", json!({}))]).says(real).says(unused);
+        apply(&[class("b", json!({"nodePath": "/srv", "pathPattern": "x"}))])
+            .says("the nodePath /srv, the pathPattern x");
+        apply(&[claim("one", json!({"storageClassName": "a"}))]).says(unused);
+        assert_eq!(apply(&[claim("two", json!({}))]).stderr, "");
+    });
+}

@@ -1,6 +1,7 @@
 //! `mountlet apply` and `delete`
 
 use std::io::Write;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -9,10 +10,12 @@ use k8s_openapi::jiff::Timestamp;
 use super::select::{self, qualified};
 use super::wait;
 use crate::cli::{input, output};
+use crate::diagnose::local_path;
 use crate::manifest::{Key, Kind, Object};
 use crate::node::Event;
 use crate::node::api::{Applied, Client, Request};
 use crate::report;
+use crate::state::Root;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  mountlet apply -f deploy/ -f pod.yaml")]
@@ -26,10 +29,16 @@ pub struct ApplyArgs {
     dry_run: String,
 }
 
-pub fn apply(client: &Client, args: ApplyArgs) -> Result<()> {
+pub fn apply(client: &Client, root: &Path, args: ApplyArgs) -> Result<()> {
     let nodes = client.nodes()?;
     let has_extra_mounts = nodes.iter().any(|node| !node.extra_mounts.is_empty());
     let objects = args.manifests.load(nodes, has_extra_mounts)?;
+    let mut present = Vec::new();
+    if objects.iter().any(local_path::depends_on_others) {
+        let kinds = vec![Kind::StorageClass, Kind::ConfigMap];
+        present = client.call(&Request::List { kinds, watch: false })?;
+    }
+    local_path::report(&objects, &present, &Root::open(root)?.claims());
     let keys: Vec<Key> = objects.iter().map(Object::key).collect();
     let dry_run = args.dry_run != "none";
     let results: Vec<Applied> = client.call(&Request::Apply { objects, dry_run })?;

@@ -44,7 +44,7 @@ pub enum Command {
 pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
     let client = &Client::new(root);
     match command {
-        Command::Apply(args) => apply::apply(client, args),
+        Command::Apply(args) => apply::apply(client, root, args),
         Command::Get(args) => get::run(client, args),
         Command::Describe(args) => describe::run(client, args),
         Command::Logs(args) => logs::run(client, args),
