@@ -60,6 +60,7 @@ pub mod serve;
 mod settings;
 mod shutdown;
 mod sidecar;
+pub mod skipped;
 mod stalls;
 mod start_limiter;
 mod support;

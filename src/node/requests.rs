@@ -18,7 +18,7 @@ use super::pod::Workers;
 use super::reservations::{Reservations, Reserved};
 use super::teardown_order::TeardownOrder;
 use super::waits::{Step, Waits};
-use super::{claims, mounter_pods};
+use super::{claims, mounter_pods, skipped};
 use crate::linux::cgroup_lock;
 use crate::manifest::kind_config::KindNode;
 use crate::manifest::mounter::Mounter;
@@ -181,6 +181,9 @@ impl RequestHandler {
         let names: Vec<&str> =
             containers(spec_of(&pod)).map(|container| container.name.as_str()).collect();
         ensure!(names.contains(&name), "{key} has no container {name}, only {}", names.join(", "));
+        let is_skipped =
+            containers(spec_of(&pod)).any(|it| it.name == name && skipped::is_skipped(it));
+        ensure!(!is_skipped, "container {name} of {key} was skipped: {}", skipped::WHY);
         let why = || {
             self.waits
                 .of(key)

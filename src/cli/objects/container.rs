@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::select::{Selection, key_of, label_selector, not_found};
 use crate::manifest::{Kind, Resource};
 use crate::node::api::Client;
-use crate::node::is_ready;
+use crate::node::{is_ready, skipped};
 use crate::report;
 use crate::volume::spec_of;
 
@@ -59,14 +59,17 @@ impl Args {
         let annotated =
             annotations.and_then(|it| it.get("kubectl.kubernetes.io/default-container"));
         self.container.as_ref().or(annotated).cloned().unwrap_or_else(|| {
-            let names = Vec::from_iter(spec_of(pod).containers.iter().map(|it| it.name.as_str()));
-            if let [first, _, ..] = names[..] {
+            let all = &spec_of(pod).containers;
+            let names = Vec::from_iter(all.iter().map(|it| it.name.as_str()));
+            let first = all.iter().find(|it| !skipped::is_skipped(it)).or(all.first());
+            let first = first.map_or("", |it| it.name.as_str());
+            if names.len() > 1 {
                 report::notice(format_args!(
                     "using container {first}, out of {}",
                     names.join(", ")
                 ));
             }
-            names.first().copied().unwrap_or_default().to_owned()
+            first.to_owned()
         })
     }
 }

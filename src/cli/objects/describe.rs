@@ -11,6 +11,8 @@ use super::{node, select};
 use crate::cli::output;
 use crate::manifest::{Kind, Object};
 use crate::node::api::{Client, Details, Request};
+use crate::node::skipped;
+use crate::volume::containers;
 use crate::{printable, report};
 
 #[derive(clap::Args)]
@@ -91,8 +93,11 @@ fn page(object: &Object, details: &Details) -> String {
     page.add_row(columns::row(key.kind, &json, true));
     let waits = details.waits.iter().map(|wait| printable::paragraph(wait));
     page.field(0, "Waiting for", Vec::from_iter(waits).join("\n"));
+    let spec = object.pod_spec().map(|(spec, _)| spec);
+    let skipped_names = spec.into_iter().flat_map(containers).filter(|it| skipped::is_skipped(it));
+    let skipped_names = Vec::from_iter(skipped_names.map(|it| it.name.as_str()));
     match key.kind {
-        Kind::Pod => add_pod(&mut page, &json, details),
+        Kind::Pod => add_pod(&mut page, &json, details, &skipped_names),
         Kind::ConfigMap | Kind::Secret => {
             let keys = ["data", "binaryData"]
                 .iter()
@@ -100,7 +105,7 @@ fn page(object: &Object, details: &Details) -> String {
                 .flat_map(|map| map.keys().cloned());
             page.field(0, "Keys", keys.collect::<Vec<_>>().join("\n"));
         }
-        _ => {}
+        _ => page.field(0, "Message", spec.and_then(skipped::summary).unwrap_or_default()),
     }
     page.heading(0, "Events");
     let rows = details.events.iter().map(|event| {
@@ -120,7 +125,7 @@ fn page(object: &Object, details: &Details) -> String {
         }
 }
 
-fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
+fn add_pod(page: &mut Page, pod: &Value, details: &Details, skipped_names: &[&str]) {
     let (spec, status) = (&pod["spec"], &pod["status"]);
     page.field(0, "Phase", text(&status["phase"]));
     if details.waits.is_empty() {
@@ -139,6 +144,9 @@ fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
                 .unwrap_or(&Value::Null);
             page.heading(1, &text(&container["name"]));
             page.field(2, "Image", text(&container["image"]));
+            if skipped_names.iter().any(|name| container["name"] == *name) {
+                page.field(2, "State", format!("{}, {}", skipped::REASON, skipped::WHY));
+            }
             page.field(2, "State", state(&status["state"]));
             page.field(2, "Last state", state(&status["lastState"]));
             page.field(2, "Ready", text(&status["ready"]));

@@ -11,8 +11,9 @@ use super::json_path::Template;
 use super::select::{self, Selection, qualified};
 use super::{events, node};
 use crate::cli::output;
-use crate::manifest::{Key, Object};
+use crate::manifest::{Key, Kind, Object};
 use crate::node::api::Client;
+use crate::node::skipped;
 use crate::report;
 
 const EXAMPLES: &str = "\
@@ -136,6 +137,10 @@ fn item_of(object: &Object, selection: &Selection, wide: bool, with_namespace: b
     );
     row.push(("NAME", if selection.kinds.len() > 1 { qualified(&key) } else { key.name.clone() }));
     row.extend(columns::row(key.kind, &json, wide));
+    // A pod's own status has this message.
+    if let Some((spec, _)) = object.pod_spec().filter(|_| key.kind != Kind::Pod) {
+        row.push((MESSAGE, skipped::summary(spec).unwrap_or_default()));
+    }
     Item { name: qualified(&key), json, row }
 }
 

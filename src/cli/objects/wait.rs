@@ -11,6 +11,8 @@ use super::select::{self, Selection, qualified};
 use crate::cli::{input, output};
 use crate::manifest::{Key, Object};
 use crate::node::api::{Client, Details, Request};
+use crate::node::skipped;
+use crate::report;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -69,6 +71,23 @@ impl Condition {
         })
     }
 
+    /// Says why the condition can never hold, if that is because none of the object's containers run.
+    fn obstacle(&self, object: &Object) -> Option<String> {
+        let (spec, _) = object.pod_spec().filter(|(spec, _)| skipped::is_idle(spec))?;
+        let is_one_of =
+            |word: &str, all: &[&str]| all.iter().any(|it| it.eq_ignore_ascii_case(word));
+        let needs_containers = match self {
+            Self::Status { kind, value } => {
+                is_one_of(kind, &["Ready", "ContainersReady", "Available"])
+                    && is_one_of(value, &["True"])
+            }
+            Self::Field { value, .. } => value.as_deref() == Some("Running"),
+            Self::Create | Self::Delete => false,
+        };
+        let summary = skipped::summary(spec).filter(|_| needs_containers && !self.holds(object))?;
+        Some(format!("{} runs no container, and is never ready: {summary}", object.key()))
+    }
+
     fn holds(&self, object: &Object) -> bool {
         let json = serde_json::to_value(object).unwrap_or_default();
         let is = |field: &Value, wanted: &str| {
@@ -110,6 +129,14 @@ pub fn run(client: &Client, args: Args) -> Result<()> {
         _ => {
             selection.ensure_found(&first)?;
             ensure!(!first.is_empty(), "no objects match");
+            // One such object must not fail a wait for a whole driver, by label or by file.
+            let is_named = !(args.selection.words.is_empty() || selection.named.is_empty());
+            for object in &first {
+                let Some(obstacle) = condition.obstacle(object) else { continue };
+                keys.retain(|key| *key != object.key());
+                ensure!(!is_named && !keys.is_empty(), obstacle);
+                report::warning(obstacle);
+            }
             let mut unmet = keys.clone();
             watch(client, &selection, deadline, |now| {
                 unmet.retain(|key| {

@@ -14,7 +14,7 @@ use super::Worker;
 use crate::driver::SERVING;
 use crate::mounter::Kill;
 use crate::node::object::has_finished;
-use crate::node::sidecar;
+use crate::node::skipped;
 use crate::node::waits::{Step, Wait};
 use crate::store;
 use crate::volume::{containers, spec_of};
@@ -75,7 +75,7 @@ impl State {
             (each, if each.restart_policy.is_some() { Role::Sidecar } else { Role::Init })
         });
         let all = init.chain(spec.containers.iter().map(|each| (each, Role::Main)));
-        let containers = all.filter(|(each, _)| !sidecar::is_skipped(each)).map(|(each, role)| {
+        let containers = all.filter(|(each, _)| !skipped::is_skipped(each)).map(|(each, role)| {
             let (name, image) = (each.name.clone(), each.image.clone().unwrap_or_default());
             let status =
                 ContainerStatus { name, image, started: Some(false), ..Default::default() };
@@ -176,8 +176,10 @@ impl Worker {
             Some(all).filter(|all| !all.is_empty())
         };
         let has_run = |each: &Tracked| each.status.state.is_some() || each.concluded.is_some();
-        let is_running = sandbox.is_some() && state.with_role(Role::Main).all(has_run);
-        let is_ready = sandbox.is_some()
+        let is_idle = skipped::is_idle(spec_of(pod));
+        let is_up = sandbox.is_some() && !is_idle;
+        let is_running = is_up && state.with_role(Role::Main).all(has_run);
+        let is_ready = is_up
             && state.containers.iter().all(|each| each.role == Role::Init || each.status.ready);
 
         let is_gated =
@@ -201,6 +203,7 @@ impl Worker {
                 ..Default::default()
             }
         };
+        let wait = waits.first().map(|(_, wait)| wait.message.clone());
         let (host_ip, pod_ip) =
             sandbox.map(|sandbox| (sandbox.host_ip.to_string(), sandbox.ip.to_string())).unzip();
         PodStatus {
@@ -216,7 +219,8 @@ impl Worker {
                 .chain(state.gate.clone())
                 .collect(),
             ),
-            message: waits.first().map(|(_, wait)| wait.message.clone()),
+            reason: is_idle.then(|| skipped::REASON.into()),
+            message: wait.or_else(|| skipped::summary(spec_of(pod))),
             host_ips: host_ip.clone().map(|ip| vec![HostIP { ip }]),
             pod_ips: pod_ip.clone().map(|ip| vec![PodIP { ip }]),
             host_ip,

@@ -15,6 +15,7 @@ use super::rollout::{Margins, Plan, Present, Update, Wanted, plan};
 use crate::manifest::{Key, Kind, Object, Resource};
 use crate::node::object::{has_finished, is_deleting, is_ready, phase};
 use crate::node::scheduler::excludes_its_like;
+use crate::node::skipped;
 use crate::node::template::{self, label, set_label};
 use crate::store::Store;
 use crate::volume::spec_of;
@@ -41,7 +42,8 @@ pub fn reconcile(
             _ => String::new(),
         },
         current: label(pod, hash_label) == Some(&hash),
-        ready: is_ready(pod),
+        // A rollout does not wait for a pod that is never ready.
+        ready: is_ready(pod) || skipped::is_idle(spec_of(pod)),
         finished: has_finished(pod),
         deleting: is_deleting(&**pod),
     };
@@ -93,7 +95,8 @@ pub fn reconcile(
             api.store.create(pod)?;
         }
     }
-    publish_status(&api.store, object, wanted.slots.len() as i32, &present);
+    let ready = pods.iter().filter(|pod| is_ready(pod) && !is_deleting(&***pod)).count();
+    publish_status(&api.store, object, wanted.slots.len() as i32, ready as i32, &present);
     Ok(())
 }
 
@@ -196,11 +199,12 @@ fn give_identity(
     Ok(())
 }
 
-fn publish_status(store: &Store, object: &Object, wanted: i32, pods: &[Present]) {
+fn publish_status(store: &Store, object: &Object, wanted: i32, ready: i32, pods: &[Present]) {
     let count = |test: fn(&Present) -> bool| {
         pods.iter().filter(|pod| !pod.deleting && test(pod)).count() as i32
     };
-    let (all, ready, updated) = (count(|_| true), count(|pod| pod.ready), count(|pod| pod.current));
+    let (all, updated) = (count(|_| true), count(|pod| pod.current));
+    let idle = object.pod_spec().map(|(spec, _)| spec).filter(|spec| skipped::is_idle(spec));
     let (key, observed_generation) = (object.key(), object.metadata().generation);
     store.observe(&key, |set: &mut DaemonSet| {
         set.status = Some(DaemonSetStatus {
@@ -224,6 +228,8 @@ fn publish_status(store: &Store, object: &Object, wanted: i32, pods: &[Present])
             conditions: Some(vec![DeploymentCondition {
                 type_: "Available".into(),
                 status,
+                reason: idle.map(|_| skipped::REASON.into()),
+                message: idle.and_then(skipped::summary),
                 ..Default::default()
             }]),
             ..Default::default()
