@@ -8,6 +8,7 @@ use super::abilities::{can_be_mount_pod, can_make, mounter_consumers, registrars
 use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod, is_ready};
 use super::pod::Workers;
 use super::registration::Providers;
+use super::skipped;
 use super::waits::{Step, Wait, Waits};
 use crate::manifest::{Key, Resource, SidecarKind};
 use crate::pending::Awaited;
@@ -91,6 +92,7 @@ impl Forecast {
             };
             !is_foreground(pod)
                 && !is_ready(pod)
+                && !skipped::is_idle(spec_of(pod))
                 && !has_finished(pod)
                 && !waits.iter().any(|wait| is_blocked(wait) || lacks_driver(wait))
         })
