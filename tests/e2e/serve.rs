@@ -521,3 +521,31 @@ fn a_skipped_sidecar_never_looks_alive() {
         ctl("delete deploy,sts --all");
     });
 }
+
+#[test]
+fn nodes_and_events_are_listed_among_other_types() {
+    sandbox(|sandbox| {
+        let _node = serve(&["--config", &crate::kind::config(sandbox, json!([]))]);
+        apply(&[
+            object("ConfigMap", "a", json!({})),
+            claim("b", json!({"storageClassName": "no"})),
+        ]);
+        let node = "node/kind-control-plane";
+        assert_eq!(
+            ctl("get cm,Nodes,pvc -o name"),
+            format!("configmap/a\n{node}\npersistentvolumeclaim/b\n")
+        );
+        assert_eq!(ctl(&format!("get {node} cm/a -o name")), format!("{node}\nconfigmap/a\n"));
+        assert_eq!(ctl("get cm,nodes -l kubernetes.io/os -o name"), format!("{node}\n"));
+        eventually("the claim has an event", || {
+            let tables = ctl("get no,ev");
+            tables.contains(node) && tables.contains("persistentvolumeclaim/b")
+        });
+        assert!(ctl("describe cm,nodes").contains("kind-control-plane"));
+        try_ctl("get cm/a node/x -o name")
+            .exits(1)
+            .prints("configmap/a\n")
+            .says("node/x not found");
+        try_ctl("delete cm,nodes --all").exits(1).says("can only be shown");
+    });
+}

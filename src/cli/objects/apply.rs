@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 
 use super::select::{self, qualified};
-use super::wait;
+use super::{listing, wait};
 use crate::cli::{input, output};
 use crate::diagnose::local_path;
 use crate::manifest::{Key, Kind, Object};
@@ -95,6 +95,7 @@ pub struct DeleteArgs {
 }
 
 pub fn delete(client: &Client, args: DeleteArgs) -> Result<()> {
+    listing::ensure_objects(&args.selection)?;
     let selection = args.selection.parse()?;
     if selection.named.is_empty()
         && selection.labels.is_none()

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::columns::{self, MESSAGE, items};
 use super::json_path::text;
-use super::{node, select};
+use super::listing::{self, Part};
+use super::select;
 use crate::cli::output;
 use crate::manifest::{Kind, Object};
 use crate::node::api::{Client, Details, Request};
@@ -22,24 +23,29 @@ pub struct Args {
     selection: select::Args,
 }
 
-pub fn run(client: &Client, args: Args) -> Result<()> {
-    if let Some(names) = node::named_in(&args.selection.words) {
-        let nodes: Vec<String> = node::items(client, &names, true)?
-            .into_iter()
-            .map(|item| Page::of_row(item.row).0)
-            .collect();
-        return output::print(|out| write!(out, "{}", nodes.join("\n")));
-    }
-    let selection = args.selection.parse()?;
-    let objects = selection.fetch(client)?;
+pub fn run(client: &Client, mut args: Args) -> Result<()> {
     let describe =
         |object: &Object| Ok(page(object, &client.call(&Request::Describe(object.key()))?));
-    let pages = objects.iter().map(describe).collect::<Result<Vec<_>>>()?;
-    if pages.is_empty() && selection.named.is_empty() {
+    let (mut pages, mut found) = (Vec::new(), Ok(()));
+    for part in listing::parts(&mut args.selection)? {
+        match part {
+            Part::Objects(selection) => {
+                let objects = selection.fetch(client)?;
+                found = found.and(selection.ensure_found(&objects));
+                pages.extend(objects.iter().map(describe).collect::<Result<Vec<_>>>()?);
+            }
+            Part::Unstored(unstored) => {
+                let items = unstored.items(client, true)?;
+                found = found.and(unstored.ensure_found(&items));
+                pages.extend(items.into_iter().map(|item| Page::of_row(item.row).0));
+            }
+        }
+    }
+    if pages.is_empty() && found.is_ok() {
         report::notice("no objects found");
     }
     output::print(|out| write!(out, "{}", pages.join("\n")))?;
-    selection.ensure_found(&objects)
+    found
 }
 
 #[derive(Default)]
@@ -53,7 +59,7 @@ impl Page {
     }
 
     fn add_row(&mut self, row: columns::Row) {
-        for (name, value) in row.into_iter().filter(|(name, _)| *name != MESSAGE) {
+        for (name, value) in row {
             let label = if name == "IP" {
                 name.to_owned()
             } else {
@@ -90,7 +96,9 @@ fn page(object: &Object, details: &Details) -> String {
         .flatten()
         .map(|owner| format!("{}/{}", owner.kind, owner.name));
     page.field(0, "Controlled by", owners.collect::<String>());
-    page.add_row(columns::row(key.kind, &json, true));
+    let mut row = columns::row(key.kind, &json, true);
+    row.retain(|(name, _)| *name != MESSAGE);
+    page.add_row(row);
     let waits = details.waits.iter().map(|wait| printable::paragraph(wait));
     page.field(0, "Waiting for", Vec::from_iter(waits).join("\n"));
     let spec = object.pod_spec().map(|(spec, _)| spec);

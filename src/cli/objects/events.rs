@@ -10,10 +10,6 @@ use crate::manifest::Key;
 use crate::node::Event;
 use crate::node::api::{Client, Request};
 
-pub fn are_named_in(words: &[String]) -> bool {
-    matches!(words, [word] if ["ev", "event", "events"].contains(&word.as_str()))
-}
-
 /// Returns the events of one namespace or of all, oldest first.
 pub fn items(client: &Client, namespace: Option<&str>) -> Result<Vec<Item>> {
     let mut events: Vec<(Key, Event)> = client.call(&Request::Events)?;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use super::columns::{self, LABELS, MESSAGE, Row};
 use super::json_path::Template;
+use super::listing::{self, Part, UnstoredKind};
 use super::select::{self, Selection, qualified};
-use super::{events, node};
 use crate::cli::output;
 use crate::manifest::{Key, Kind, Object};
 use crate::node::api::Client;
@@ -21,7 +21,7 @@ Examples:
   mountlet get pods -o wide -w
   mountlet get pvc,pv -A
   mountlet get pod web -o jsonpath='{.status.podIP}'
-  mountlet get nodes
+  mountlet get nodes,pods
   mountlet get events";
 
 #[derive(clap::Args)]
@@ -87,55 +87,71 @@ pub struct Item {
     pub row: Row,
 }
 
-pub fn run(client: &Client, args: Args) -> Result<()> {
-    let wide = matches!(args.output, Some(Format::Wide));
-    if let Some(names) = node::named_in(&args.selection.words) {
-        return print(
-            &args,
-            &node::items(client, &names, wide)?,
-            names.len() == 1,
-            !args.no_headers,
-        );
-    }
-    if events::are_named_in(&args.selection.words) {
-        ensure!(!args.watch, "events cannot be watched; watch the pods, with `get pods -w`");
-        let items = events::items(client, args.selection.namespace())?;
-        if items.is_empty() && args.is_table() {
-            report::notice("no events found");
+impl Item {
+    /// Puts the type in front of the name in its row, if the table has several types.
+    fn with_type(mut self, has_types: bool) -> Self {
+        if let Some((_, name)) = self.row.iter_mut().find(|(it, _)| has_types && *it == "NAME") {
+            name.clone_from(&self.name);
         }
-        return print(&args, &items, false, !args.no_headers);
+        self
     }
-    let selection = args.selection.parse()?;
-    let item = |object: &Object| item_of(object, &selection, wide, args.selection.all_namespaces);
-    if args.watch {
-        return watch(client, &args, &selection, item);
-    }
-    let objects = selection.fetch(client)?;
-    if objects.is_empty() && selection.named.is_empty() && args.is_table() {
-        let place = selection
-            .namespace
-            .as_ref()
-            .map(|name| format!(" in namespace {name}"))
-            .unwrap_or_default();
-        report::notice(format_args!("no objects found{place}"));
-    }
-    if !objects.is_empty() || selection.named.is_empty() {
-        print(
-            &args,
-            &objects.iter().map(item).collect::<Vec<_>>(),
-            selection.named.len() == 1,
-            !args.no_headers,
-        )?;
-    }
-    if args.ignore_not_found { Ok(()) } else { selection.ensure_found(&objects) }
 }
 
-fn item_of(object: &Object, selection: &Selection, wide: bool, with_namespace: bool) -> Item {
+pub fn run(client: &Client, mut args: Args) -> Result<()> {
+    let wide = matches!(args.output, Some(Format::Wide));
+    let parts = listing::parts(&mut args.selection)?;
+    let item = |object: &Object| item_of(object, wide, args.selection.all_namespaces);
+    match &parts[..] {
+        _ if !args.watch => {}
+        [Part::Objects(selection)] => {
+            let has_types = selection.kinds.len() > 1;
+            return watch(client, &args, selection, |it| item(it).with_type(has_types));
+        }
+        // Nodes do not change.
+        [Part::Unstored(only)] if only.kind == UnstoredKind::Node => {}
+        _ => bail!("events, and nodes among other types, cannot be watched; use `get pods -w`"),
+    }
+    let (mut items, mut found) = (Vec::new(), Ok(()));
+    let (mut types, mut names) = (0, 0);
+    for part in &parts {
+        match part {
+            Part::Objects(selection) => {
+                let objects = selection.fetch(client)?;
+                found = found.and(selection.ensure_found(&objects));
+                items.extend(objects.iter().map(item));
+                types += selection.kinds.len();
+                names += selection.named.len();
+            }
+            Part::Unstored(unstored) => {
+                items.extend(unstored.items(client, wide)?);
+                found = found.and(unstored.ensure_found(&items));
+                types += 1;
+                names += unstored.names.len();
+            }
+        }
+    }
+    if items.is_empty() && names == 0 && args.is_table() {
+        let place = args.selection.namespace().map(|name| format!(" in namespace {name}"));
+        match &parts[..] {
+            [Part::Unstored(only)] => {
+                report::notice(format_args!("no {}s found", only.kind.name()))
+            }
+            _ => report::notice(format_args!("no objects found{}", place.unwrap_or_default())),
+        }
+    }
+    if !items.is_empty() || names == 0 {
+        let items = Vec::from_iter(items.into_iter().map(|item| item.with_type(types > 1)));
+        print(&args, &items, names == 1 && items.len() == 1, !args.no_headers)?;
+    }
+    if args.ignore_not_found { Ok(()) } else { found }
+}
+
+fn item_of(object: &Object, wide: bool, with_namespace: bool) -> Item {
     let (key, json) = (object.key(), serde_json::to_value(object).unwrap_or_default());
     let mut row = Row::from_iter(
         (with_namespace && key.kind.is_namespaced()).then(|| ("NAMESPACE", key.namespace.clone())),
     );
-    row.push(("NAME", if selection.kinds.len() > 1 { qualified(&key) } else { key.name.clone() }));
+    row.push(("NAME", key.name.clone()));
     row.extend(columns::row(key.kind, &json, wide));
     // A pod's own status has this message.
     if let Some((spec, _)) = object.pod_spec().filter(|_| key.kind != Kind::Pod) {

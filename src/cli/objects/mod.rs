@@ -8,6 +8,7 @@ mod events;
 mod exec;
 mod get;
 mod json_path;
+mod listing;
 mod logs;
 mod node;
 mod select;

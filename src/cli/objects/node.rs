@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::columns;
@@ -104,20 +104,8 @@ fn in_node(container_path: PathBuf) -> Result<PathBuf> {
     Ok(path::clean(container_path))
 }
 
-/// Returns the node names in the words of a `get`, if they ask for nodes. An empty list means all.
-pub fn named_in(words: &[String]) -> Option<Vec<&str>> {
-    let mut parts = words.iter().flat_map(|word| word.split('/'));
-    let is_type = |word: &&str| ["no", "node", "nodes"].contains(word);
-    parts.next().filter(is_type).map(|_| parts.filter(|word| !is_type(word)).collect())
-}
-
-pub fn items(client: &Client, names: &[&str], wide: bool) -> Result<Vec<Item>> {
-    let mut nodes = client.nodes()?;
-    if let Some(missing) = names.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
-        bail!("node/{missing} not found");
-    }
-    nodes.retain(|node| names.is_empty() || names.contains(&node.name.as_str()));
-    Ok(nodes.into_iter().map(|node| item(node, wide)).collect())
+pub fn items(client: &Client, wide: bool) -> Result<Vec<Item>> {
+    Ok(client.nodes()?.into_iter().map(|node| item(node, wide)).collect())
 }
 
 fn item(node: KindNode, wide: bool) -> Item {

@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::json_path::{self, JsonPath};
+use super::listing;
 use super::select::{self, Selection, qualified};
 use crate::cli::{input, output};
 use crate::manifest::{Key, Object};
@@ -109,6 +110,7 @@ impl Condition {
 }
 
 pub fn run(client: &Client, args: Args) -> Result<()> {
+    listing::ensure_objects(&args.selection)?;
     let (selection, condition) = (args.selection.parse()?, Condition::parse(&args.condition)?);
     ensure!(
         !selection.named.is_empty() || selection.labels.is_some() || args.all,
