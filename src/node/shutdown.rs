@@ -27,6 +27,10 @@ use crate::pending::Awaited;
 use crate::report;
 use crate::volume::spec_of;
 
+/// How long a driver whose pod is here may take to be found, before that is worth a warning. A new
+/// process knows no driver, even one that has been running all along.
+const TIME_TO_REGISTER: Duration = Duration::from_secs(10);
+
 /// The terms on which a node is taken down.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -171,8 +175,17 @@ impl Shutdown {
                 wait.failed || terms.grace.is_some()
             }
         });
+        let mut warnings_due = Vec::new();
         for (key, _, wait) in waits.iter().filter(|(.., wait)| wait.failed) {
-            stalls.mention(key, &wait.message, report::warning);
+            // While the next attempt is in progress, the wait still shows the last one's error.
+            let is_coming = matches!(
+                wait.awaited,
+                Some(Awaited::Driver(_) | Awaited::Controller(_) | Awaited::Progress)
+            ) && self.forecast.can_progress(key, wait);
+            match wait.since + TIME_TO_REGISTER {
+                later if is_coming && later > Instant::now() => warnings_due.push(later),
+                _ => stalls.mention(key, &wait.message, report::warning),
+            }
         }
         let (stalled, due) = stalls.detect(&self.forecast, waits, terms.patience);
         for Stall { key, step, wait, .. } in stalled {
@@ -184,7 +197,7 @@ impl Shutdown {
                 self.waits.abandon([key]);
             }
         }
-        due
+        warnings_due.into_iter().chain(due).min()
     }
 
     /// Returns how long a Mounter's volume may take to flush.

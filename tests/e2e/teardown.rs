@@ -6,12 +6,13 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::csi::{EVERYTHING, claimed, deployed, with_driver};
 use crate::pods::{
     Host, Running, assert_no_cgroup, claim, container, host_path, object, of_claim, pod, pod_with,
     run, run_command, uid_variable, with_busybox,
 };
 use crate::sandbox::{BUSYBOX, MOUNTLET, Output, Sandbox, eventually, mountlet, sandbox, sh};
-use crate::serve::{apply, ctl, field, ready, serve};
+use crate::serve::{FOREVER, apply, ctl, field, ready, serve};
 
 /// Has the host's `data`, with a disk below it, in every place where a careless teardown would hurt.
 fn reckless(sandbox: &Sandbox, end: &str) -> Value {
@@ -295,5 +296,20 @@ fn a_network_that_cannot_be_undone_keeps_no_claim() {
             eventually("the pod's link has gone", || !sh("ip link").contains("veth"));
             host.assert_unchanged();
         }
+    });
+}
+
+#[test]
+fn prune_does_not_warn_of_a_driver_that_is_running() {
+    with_driver(|_, driver| {
+        let node = serve(&[]);
+        apply(&[&[deployed(driver, &EVERYTHING)][..], &claimed(FOREVER)].concat());
+        // No pod has to stop before this one is released.
+        apply(&[claim("unused", json!({"storageClassName": "csi"}))]);
+        ctl("wait --for=jsonpath={.status.phase}=Bound pvc/unused --timeout=90s");
+        ready("test");
+        node.stop(Signal::TERM);
+        assert_eq!(mountlet(&["prune", "--serve"]).success().stderr, "");
+        assert_eq!(driver.requests("DeleteVolume").len(), 2);
     });
 }
