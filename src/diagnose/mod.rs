@@ -8,6 +8,7 @@ mod explain;
 mod findings;
 mod holders;
 mod kept;
+pub mod local_path;
 mod machine;
 pub mod model;
 mod owner;
@@ -16,7 +17,7 @@ mod tree;
 
 pub use doctor::examine;
 pub use explain::explain;
-pub use findings::{Finding, Severity, findings, write_back_flag};
+pub use findings::{Finding, Severity, findings, local_findings, tilde_warning, write_back_flag};
 pub use holders::{Holders, holders};
 pub use kept::{KeptMount, MountState};
 pub use machine::{Machine, Place, resolve};

@@ -62,6 +62,7 @@ mod services;
 mod settings;
 mod shutdown;
 mod sidecar;
+pub mod skipped;
 mod stalls;
 mod start_limiter;
 mod support;

@@ -2,19 +2,22 @@
 
 use std::cell::LazyCell;
 use std::io::Write;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 
 use super::select::{self, qualified};
-use super::wait;
+use super::{listing, wait};
 use crate::cli::{input, output};
+use crate::diagnose::local_path;
 use crate::manifest::{Key, Kind, Object};
 use crate::node::Event;
 use crate::node::api::{Applied, Client, Request};
 use crate::node::service_names;
 use crate::report;
+use crate::state::Root;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  mountlet apply -f deploy/ -f pod.yaml")]
@@ -28,10 +31,16 @@ pub struct ApplyArgs {
     dry_run: String,
 }
 
-pub fn apply(client: &Client, args: ApplyArgs) -> Result<()> {
+pub fn apply(client: &Client, root: &Path, args: ApplyArgs) -> Result<()> {
     let nodes = client.nodes()?;
     let has_extra_mounts = nodes.iter().any(|node| !node.extra_mounts.is_empty());
     let objects = args.manifests.load(nodes, has_extra_mounts)?;
+    let mut present = Vec::new();
+    if objects.iter().any(local_path::depends_on_others) {
+        let kinds = vec![Kind::StorageClass, Kind::ConfigMap];
+        present = client.call(&Request::List { kinds, watch: false })?;
+    }
+    local_path::report(&objects, &present, &Root::open(root)?.claims());
     let keys: Vec<Key> = objects.iter().map(Object::key).collect();
     let services = LazyCell::new(|| {
         let list = Request::List { kinds: vec![Kind::Service], watch: false };
@@ -94,6 +103,7 @@ pub struct DeleteArgs {
 }
 
 pub fn delete(client: &Client, args: DeleteArgs) -> Result<()> {
+    listing::ensure_objects(&args.selection)?;
     let selection = args.selection.parse()?;
     if selection.named.is_empty()
         && selection.labels.is_none()

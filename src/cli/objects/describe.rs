@@ -7,10 +7,13 @@ use serde_json::Value;
 
 use super::columns::{self, MESSAGE, items};
 use super::json_path::text;
-use super::{node, select};
+use super::listing::{self, Part};
+use super::select;
 use crate::cli::output;
 use crate::manifest::{Kind, Object};
 use crate::node::api::{Client, Details, Request};
+use crate::node::skipped;
+use crate::volume::containers;
 use crate::{printable, report};
 
 #[derive(clap::Args)]
@@ -20,24 +23,29 @@ pub struct Args {
     selection: select::Args,
 }
 
-pub fn run(client: &Client, args: Args) -> Result<()> {
-    if let Some(names) = node::named_in(&args.selection.words) {
-        let nodes: Vec<String> = node::items(client, &names, true)?
-            .into_iter()
-            .map(|item| Page::of_row(item.row).0)
-            .collect();
-        return output::print(|out| write!(out, "{}", nodes.join("\n")));
-    }
-    let selection = args.selection.parse()?;
-    let objects = selection.fetch(client)?;
+pub fn run(client: &Client, mut args: Args) -> Result<()> {
     let describe =
         |object: &Object| Ok(page(object, &client.call(&Request::Describe(object.key()))?));
-    let pages = objects.iter().map(describe).collect::<Result<Vec<_>>>()?;
-    if pages.is_empty() && selection.named.is_empty() {
+    let (mut pages, mut found) = (Vec::new(), Ok(()));
+    for part in listing::parts(&mut args.selection)? {
+        match part {
+            Part::Objects(selection) => {
+                let objects = selection.fetch(client)?;
+                found = found.and(selection.ensure_found(&objects));
+                pages.extend(objects.iter().map(describe).collect::<Result<Vec<_>>>()?);
+            }
+            Part::Unstored(unstored) => {
+                let items = unstored.items(client, true)?;
+                found = found.and(unstored.ensure_found(&items));
+                pages.extend(items.into_iter().map(|item| Page::of_row(item.row).0));
+            }
+        }
+    }
+    if pages.is_empty() && found.is_ok() {
         report::notice("no objects found");
     }
     output::print(|out| write!(out, "{}", pages.join("\n")))?;
-    selection.ensure_found(&objects)
+    found
 }
 
 #[derive(Default)]
@@ -51,7 +59,7 @@ impl Page {
     }
 
     fn add_row(&mut self, row: columns::Row) {
-        for (name, value) in row.into_iter().filter(|(name, _)| *name != MESSAGE) {
+        for (name, value) in row {
             let label = if name == "IP" {
                 name.to_owned()
             } else {
@@ -88,11 +96,16 @@ fn page(object: &Object, details: &Details) -> String {
         .flatten()
         .map(|owner| format!("{}/{}", owner.kind, owner.name));
     page.field(0, "Controlled by", owners.collect::<String>());
-    page.add_row(columns::row(key.kind, &json, true));
+    let mut row = columns::row(key.kind, &json, true);
+    row.retain(|(name, _)| *name != MESSAGE);
+    page.add_row(row);
     let waits = details.waits.iter().map(|wait| printable::paragraph(wait));
     page.field(0, "Waiting for", Vec::from_iter(waits).join("\n"));
+    let spec = object.pod_spec().map(|(spec, _)| spec);
+    let skipped_names = spec.into_iter().flat_map(containers).filter(|it| skipped::is_skipped(it));
+    let skipped_names = Vec::from_iter(skipped_names.map(|it| it.name.as_str()));
     match key.kind {
-        Kind::Pod => add_pod(&mut page, &json, details),
+        Kind::Pod => add_pod(&mut page, &json, details, &skipped_names),
         Kind::ConfigMap | Kind::Secret => {
             let keys = ["data", "binaryData"]
                 .iter()
@@ -100,7 +113,7 @@ fn page(object: &Object, details: &Details) -> String {
                 .flat_map(|map| map.keys().cloned());
             page.field(0, "Keys", keys.collect::<Vec<_>>().join("\n"));
         }
-        _ => {}
+        _ => page.field(0, "Message", spec.and_then(skipped::summary).unwrap_or_default()),
     }
     page.heading(0, "Events");
     let rows = details.events.iter().map(|event| {
@@ -120,7 +133,7 @@ fn page(object: &Object, details: &Details) -> String {
         }
 }
 
-fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
+fn add_pod(page: &mut Page, pod: &Value, details: &Details, skipped_names: &[&str]) {
     let (spec, status) = (&pod["spec"], &pod["status"]);
     page.field(0, "Phase", text(&status["phase"]));
     if details.waits.is_empty() {
@@ -139,6 +152,9 @@ fn add_pod(page: &mut Page, pod: &Value, details: &Details) {
                 .unwrap_or(&Value::Null);
             page.heading(1, &text(&container["name"]));
             page.field(2, "Image", text(&container["image"]));
+            if skipped_names.iter().any(|name| container["name"] == *name) {
+                page.field(2, "State", format!("{}, {}", skipped::REASON, skipped::WHY));
+            }
             page.field(2, "State", state(&status["state"]));
             page.field(2, "Last state", state(&status["lastState"]));
             page.field(2, "Ready", text(&status["ready"]));

@@ -8,6 +8,7 @@ mod events;
 mod exec;
 mod get;
 mod json_path;
+mod listing;
 mod logs;
 mod node;
 mod select;
@@ -44,7 +45,7 @@ pub enum Command {
 pub fn run(root: &Path, command: Command) -> Result<ExitCode> {
     let client = &Client::new(root);
     match command {
-        Command::Apply(args) => apply::apply(client, args),
+        Command::Apply(args) => apply::apply(client, root, args),
         Command::Get(args) => get::run(client, args),
         Command::Describe(args) => describe::run(client, args),
         Command::Logs(args) => logs::run(client, args),
