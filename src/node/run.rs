@@ -24,7 +24,7 @@ use super::settings::Options;
 use super::shutdown::Terms;
 use super::stalls::{Stall, StallDetector};
 use super::waits::Step;
-use super::{prune, service_names, sidecar, workloads};
+use super::{prune, service_names, sidecar, skipped, workloads};
 use crate::linux::signal::Interrupts;
 use crate::linux::systemd;
 use crate::manifest::snapshot::VolumeSnapshot;
@@ -137,7 +137,12 @@ async fn hurry(engine: &Engine, terms: Terms, interrupts: &mut Interrupts) -> Re
 }
 
 fn foreground(objects: &[Object]) -> impl Iterator<Item = &Object> {
-    objects.iter().filter(|object| matches!(object, Object::Pod(_) | Object::Job(_)))
+    let can_end =
+        |object: &&Object| !object.pod_spec().is_some_and(|(spec, _)| skipped::is_idle(spec));
+    objects
+        .iter()
+        .filter(|object| matches!(object, Object::Pod(_) | Object::Job(_)))
+        .filter(can_end)
 }
 
 /// Applies the objects, and waits for the result.

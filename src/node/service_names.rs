@@ -67,15 +67,16 @@ impl Misses {
     pub fn meant(&mut self, name: &str, is_namespace: impl Fn(&str) -> bool) -> Option<Key> {
         let short = name.strip_suffix(DOMAIN)?.strip_suffix(".svc.")?;
         let (first, namespace) = short.rsplit_once('.')?;
+        let is_searched = self.searched.contains(short);
         if first.contains('.') {
             if self.searched.len() == MOST_NAMES {
                 self.searched.clear();
             }
-            self.searched.insert(first.to_owned());
+            self.searched.extend((!is_searched).then(|| first.to_owned()));
             return None;
         }
         let service = Key::new(Kind::Service, namespace, first);
-        let is_meant = is_namespace(namespace) || !self.searched.contains(short);
+        let is_meant = is_namespace(namespace) || !is_searched;
         (is_meant && self.hinted.len() < MOST_HINTS && self.hinted.insert(service.clone()))
             .then_some(service)
     }

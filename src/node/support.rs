@@ -86,7 +86,7 @@ pub fn admit(manifests: &mut Manifests, nodes: &[KindNode]) {
     if !review.skipped.is_empty() {
         let names = Vec::from_iter(review.skipped).join(", ");
         manifests.notices.push(format!(
-            "skipped {names}: these sidecars need an API server, so mountlet provisions and attaches by itself"
+            "skipped {names}: these sidecars need an API server, so mountlet provisions, attaches, expands and takes snapshots by itself"
         ));
     }
 }
@@ -348,6 +348,29 @@ impl Review {
                 let class =
                     claim.spec.as_ref().and_then(|it| it.volume_attributes_class_name.as_ref());
                 self.ignore_if(class.is_some(), "volumeAttributesClassName");
+            }
+            Object::Service(service) => {
+                let spec = service.spec.clone().unwrap_or_default();
+                let is_public = matches!(spec.type_.as_deref(), Some("NodePort" | "LoadBalancer"));
+                self.ignore_if(
+                    is_public || has_any(&spec.external_ips),
+                    "a Service's node ports and external addresses",
+                );
+                let mut ports = spec.ports.iter().flatten();
+                self.ignore_if(
+                    ports.any(|it| it.protocol.as_deref() == Some("SCTP")),
+                    "a Service's SCTP ports",
+                );
+                let mut families = spec.ip_families.iter().flatten();
+                let is_v6 = spec.cluster_ip.is_some_and(|it| it.contains(':'));
+                self.ignore_if(
+                    is_v6 || families.any(|it| it == "IPv6"),
+                    "a Service's IPv6 address",
+                );
+                self.ignore_if(
+                    spec.internal_traffic_policy.as_deref() == Some("Local"),
+                    "internalTrafficPolicy",
+                );
             }
             Object::StatefulSet(set) => {
                 let policy = set.spec.as_ref().and_then(|spec| {

@@ -134,14 +134,14 @@ fn a_folder_may_hold_other_files() {
     write("map.yml", CONFIG_MAP);
     write(
         "other.json",
-        r#"{"apiVersion": "v1", "kind": "Service"} {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job"}"#,
+        r#"{"apiVersion": "v1", "kind": "Namespace"} {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job"}"#,
     );
     check()
         .success()
         .prints("valid: 1 object\n")
         .says("no Kubernetes object: ./Chart.yaml, ./values.yaml\n")
         .says("skipped the kustomization ./kustomization.yaml")
-        .says("one machine: Job of batch.volcano.sh/v1alpha1, Service\n");
+        .says("one machine: Job of batch.volcano.sh/v1alpha1, Namespace\n");
     assert!(!folder.path().join("state").exists());
 
     write("broken.yaml", "apiVersion: v1\n kind: Pod");
