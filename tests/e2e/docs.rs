@@ -41,6 +41,8 @@ pages! {
     propagation: "docs/propagation.md";
     running: "docs/running.md";
     serve: "docs/serve.md";
+    services: "docs/services.md";
+    snapshots: "docs/snapshots.md";
     shipped_mounters: "mounters/README.md", load_recipe("squashfs");
 }
 

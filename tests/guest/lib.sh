@@ -71,19 +71,26 @@ spec:
 END
 }
 
-# Prints the shipped nfs and smb Mounters, with the guest's servers and the Secret `login`.
+# Prints the shipped nfs and smb Mounters, with the guest's servers and the Secret `login`. SMB is
+# reached through a Service.
 shares() {
   local name
   for name in nfs smb; do cat "/usr/share/mountlet/mounters/$name/mounter.yaml" && echo ---; done
   servers
+  cat <<'END'
+{apiVersion: v1, kind: ConfigMap, metadata: {name: smb, namespace: mountlet-system}, data: {server: smb.default}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: smb}, spec: {ports: [{port: 445}]}}
+---
+{apiVersion: v1, kind: Endpoints, metadata: {name: smb}, subsets: [{addresses: [{ip: 192.0.2.1}], ports: [{port: 445}]}]}
+---
+END
 }
 
 servers() {
   cat <<'END'
 {apiVersion: v1, kind: ConfigMap, metadata: {name: nfs, namespace: mountlet-system},
   data: {server: 192.0.2.1, export: /srv/nfs}}
----
-{apiVersion: v1, kind: ConfigMap, metadata: {name: smb, namespace: mountlet-system}, data: {server: 192.0.2.1}}
 ---
 {apiVersion: v1, kind: Secret, metadata: {name: login}, stringData: {username: files, password: "pass,word\r\n"}}
 ---

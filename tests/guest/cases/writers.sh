@@ -55,3 +55,4 @@ ready pod/deaf pod/scratch
 # A shutdown must not depend on the service, nor on what systemd has only in memory.
 systemctl stop mountlet
 systemctl daemon-reload
+says '/mountlet-pods-.*scope/' cgroup_of "$(pgrep --exact mountlet-dns)"
