@@ -172,6 +172,11 @@ impl CallError {
             Cancelled | DeadlineExceeded | ResourceExhausted | Aborted | Unavailable
         )
     }
+
+    /// The same for CreateVolume and CreateSnapshot, where RESOURCE_EXHAUSTED means a lack of room.
+    pub fn may_have_created(&self) -> bool {
+        self.is_uncertain() && self.code != Code::ResourceExhausted
+    }
 }
 
 impl fmt::Display for CallError {

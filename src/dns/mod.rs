@@ -173,6 +173,11 @@ impl Server {
         reply.metadata.response_code = match end {
             End::Found => ResponseCode::NoError,
             End::Missing => {
+                if reply.answers.is_empty()
+                    && let Some(answer) = self.ask_outer_cluster(bytes, transport).await
+                {
+                    return Some(answer);
+                }
                 // This fails while no node listens.
                 let _ = self.misses.send(Miss { client, name: zone::spelled(&query.name) });
                 ResponseCode::NXDomain
@@ -199,6 +204,16 @@ impl Server {
         };
         let room = if transport == Transport::Udp { request.max_payload() } else { u16::MAX };
         fit(reply, room.into())
+    }
+
+    /// Returns what the host's servers have found, if the host is itself a pod of a cluster.
+    async fn ask_outer_cluster(&self, question: &[u8], transport: Transport) -> Option<Vec<u8>> {
+        if !upstream::settings().split_whitespace().any(|word| word == DOMAIN) {
+            return None;
+        }
+        let answer = self.pass_on(question, transport).await?;
+        (Message::from_vec(&answer).ok()?.metadata.response_code == ResponseCode::NoError)
+            .then_some(answer)
     }
 
     async fn pass_on(&self, question: &[u8], transport: Transport) -> Option<Vec<u8>> {

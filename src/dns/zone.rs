@@ -50,7 +50,8 @@ impl Zone {
         let (mut name, mut records) = (name.clone(), Vec::new());
         for _ in 0..MOST_ALIASES {
             let text = spelled(&name);
-            if text != DOMAIN && !text.ends_with(&format!(".{DOMAIN}")) {
+            // A resolver also tries a full name with the host's search domains, which may be slow.
+            if !format!(".{text}.").contains(&format!(".{DOMAIN}.")) {
                 return (records, End::Outside(name));
             }
             let Some(entries) = self.0.get(&text) else { break };
@@ -102,6 +103,7 @@ mod tests {
             ("c.cluster.local.", RecordType::A, MOST_ALIASES, End::Missing),
             ("d.cluster.local.", RecordType::A, 1, End::Outside(name("x.test."))),
             ("e.cluster.local.", RecordType::A, 0, End::Missing),
+            ("a.cluster.local.lan.", RecordType::A, 0, End::Missing),
             ("mycluster.local.", RecordType::A, 0, End::Outside(name("mycluster.local."))),
         ] {
             let (records, found) = zone.look_up(&name(asked), wanted);

@@ -57,6 +57,7 @@ mod role;
 pub mod run;
 mod scheduler;
 pub mod serve;
+mod servers;
 pub mod service_names;
 mod services;
 mod settings;

@@ -168,8 +168,8 @@ async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken
             ended.is_none()
         });
         if ends_by_itself && unfinished.is_empty() {
-            await_storage(forecast, run.start_timeout).await;
-            return Ok(code);
+            let is_stored = await_storage(forecast, run).await;
+            return Ok(if code == 0 && !is_stored { OWN_FAILURE } else { code });
         }
         let due = review_waits(forecast, &mut stalls, run, ends_by_itself)?;
         tokio::select! {
@@ -179,8 +179,11 @@ async fn attend(engine: &Arc<Engine>, run: &Run, reader_gone: &CancellationToken
     }
 }
 
-/// Waits for the snapshots and expansions that are under way, and warns of those that do not come.
-async fn await_storage(forecast: &Forecast, patience: Duration) {
+/// Waits for the snapshots and expansions that are under way, and tells of those that do not come.
+/// Returns `false` if one is a snapshot of this run that would have been kept, or that its driver
+/// has failed to take.
+async fn await_storage(forecast: &Forecast, run: &Run) -> bool {
+    let mut is_stored = true;
     let Forecast { store, waits, drivers, .. } = forecast;
     let mut changes = store.watch(&STORAGE).and(&waits.changed).and(&drivers.changed);
     let (mut stalls, mut given_up) = (StallDetector::default(), Vec::new());
@@ -192,15 +195,21 @@ async fn await_storage(forecast: &Forecast, patience: Duration) {
         open.retain(|key| !given_up.contains(key));
         let mut all = waits.all();
         all.retain(|(key, ..)| open.contains(key));
-        let (stalled, due) = stalls.detect(forecast, all, patience);
+        let (stalled, due) = stalls.detect(forecast, all, run.start_timeout);
         if open.is_empty() {
-            return;
+            return is_stored;
         }
         for Stall { key, wait, .. } in &stalled {
-            report::warning(format_args!(
-                "{key} is not done at the end of the run: {}",
-                wait.message
-            ));
+            let was_tried = matches!(
+                wait.awaited,
+                Some(Awaited::Retry | Awaited::Correction | Awaited::Progress)
+            );
+            let is_failure = key.kind == Kind::VolumeSnapshot
+                && (was_tried || run.name.is_some())
+                && run.objects.iter().any(|object| object.key() == *key);
+            let tell: fn(String) = if is_failure { report::error } else { report::warning };
+            tell(format!("{key} is not done at the end of the run: {}", wait.message));
+            is_stored &= !is_failure;
             given_up.push(key.clone());
         }
         if stalled.is_empty() {

@@ -9,10 +9,14 @@ use crate::manifest::{Key, Kind, Object};
 const MOST_NAMES: usize = 1024;
 const MOST_HINTS: usize = 100;
 
+/// Returns the words of a text that could be names of hosts.
+pub fn hosts_in(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|it: char| !it.is_ascii_alphanumeric() && !"-.".contains(it))
+}
+
 /// Returns the Services that a text names as `NAME.NAMESPACE.svc`, with or without the domain.
 pub fn named_in(text: &str) -> impl Iterator<Item = Key> {
-    let hosts = text.split(|it: char| !it.is_ascii_alphanumeric() && !"-.".contains(it));
-    hosts.filter_map(|host| {
+    hosts_in(text).filter_map(|host| {
         let host = host.trim_end_matches('.');
         let host = host.strip_suffix(DOMAIN).map_or(Some(host), |it| it.strip_suffix('.'))?;
         let mut labels = host.strip_suffix(".svc")?.rsplit('.').filter(|it| !it.is_empty());

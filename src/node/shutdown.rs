@@ -132,11 +132,11 @@ impl Shutdown {
 
     /// Deletes the snapshots and the claims that are to go. Returns whether one is being released now.
     fn delete_claims(&self, terms: Terms) -> Result<bool> {
+        if !terms.keep_claims {
+            snapshots::delete_all(&self.api)?;
+        }
         let mut leaving = self.api.store.list::<VolumeSnapshot>();
-        leaving.retain(|it| {
-            (!terms.keep_claims || is_deleting(&**it)) && !self.waits.is_abandoned(&it.key())
-        });
-        leaving.iter().try_for_each(|snapshot| self.api.delete(&snapshot.key(), None))?;
+        leaving.retain(|it| is_deleting(&**it) && !self.waits.is_abandoned(&it.key()));
         let is_given_up = |key| self.waits.is_abandoned(&key);
         let mut is_releasing = !leaving.is_empty()
             || snapshots::leaving_contents(&self.api.store)

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 
 use super::abilities::uses_propagation;
 use super::claims::snapshots::leaving_contents;
 use super::claims::volume_of;
-use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod, selects};
+use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod};
 use super::pod::Workers;
 use super::registration::Providers;
+use super::servers::Fronts;
+use crate::manifest::snapshot::VolumeSnapshotContent;
 use crate::manifest::{Key, Propagation, Resource};
 use crate::store::Store;
 use crate::volume::csi::Drivers;
@@ -51,9 +53,14 @@ impl TeardownOrder {
         let is_consumer = is_foreground(pod)
             || has_provided_volume
             || uses_propagation(pod, Propagation::HostToContainer);
+        // Stopping late costs nothing here, so a client need not name the Service.
+        let needs_it = |other: &Arc<Pod>| {
+            self.needs(other, pod)
+                || self.may_be_server(pod) && self.is_client(other) && !has_finished(other)
+        };
         match (self.may_provide(pod), is_consumer) {
             (false, true) => StopOrder::Consumer,
-            (true, _) if all.iter().any(|other| self.needs(other, pod)) => StopOrder::ProviderInUse,
+            (true, _) if all.iter().any(needs_it) => StopOrder::ProviderInUse,
             (true, true) => StopOrder::ConsumerAndProvider,
             (_, false) => StopOrder::Other,
         }
@@ -86,8 +93,7 @@ impl TeardownOrder {
     /// Tells whether a pod may be the server of others' volumes: it is behind a Service, and has no
     /// such volume itself.
     fn may_be_server(&self, pod: &Pod) -> bool {
-        self.store.list::<Service>().iter().any(|service| selects(service, pod))
-            && !self.is_client(pod)
+        !Fronts::of(&self.store, pod).is_empty() && !self.is_client(pod)
     }
 
     /// Tells whether it takes `provider` to undo a volume of `consumer`.
@@ -95,9 +101,7 @@ impl TeardownOrder {
         let volumes = self.workers.get(consumer.uid()).and_then(|worker| worker.volumes());
         volumes.filter(|_| consumer.uid() != provider.uid()).is_some_and(|volumes| {
             let mut drivers = volumes.used().filter_map(|volume| volumes.driver_of(volume));
-            self.may_be_server(provider) && self.is_client(consumer) && !has_finished(consumer)
-                || volumes.is_served_by(provider.uid())
-                || drivers.any(|it| self.provides(provider, &it))
+            volumes.is_served_by(provider.uid()) || drivers.any(|it| self.provides(provider, &it))
         })
     }
 
@@ -124,16 +128,32 @@ impl TeardownOrder {
 
     /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or a deleted claim or snapshot.
     pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
-        let is_needed_by =
-            |driver: &str| self.provides(provider, driver) || self.may_be_server(provider);
+        if !self.may_provide(provider) {
+            return false;
+        }
+        let (store, fronts) = (&self.store, Fronts::of(&self.store, provider));
+        let is_server = self.may_be_server(provider);
         let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {
-            let volume = volume_of(&self.store, claim).filter(|_| is_deleting(&**claim));
-            let source = volume.and_then(|volume| volume.spec.clone()?.csi);
-            source.is_some_and(|source| is_needed_by(&source.driver))
+            let volume = volume_of(store, claim).filter(|_| is_deleting(&**claim));
+            volume.and_then(|volume| volume.spec.clone()?.csi).is_some_and(|source| {
+                self.provides(provider, &source.driver) || is_server && fronts.are_named_by(&source)
+            })
         };
-        self.may_provide(provider)
-            && (leaving.iter().any(|pod| self.needs(pod, provider))
-                || self.store.list().iter().any(is_its_claim)
-                || leaving_contents(&self.store).iter().any(|it| is_needed_by(&it.spec.driver)))
+        let is_its_snapshot = |content: &Arc<VolumeSnapshotContent>| {
+            self.provides(provider, &content.spec.driver)
+                || is_server && fronts.are_named_by(content)
+        };
+        let is_its_client = |pod: &Pod| {
+            spec_of(pod).volumes.iter().flatten().any(|volume| {
+                let claim = claim_name(pod, volume).and_then(|it| store.get(pod.namespace(), &it));
+                match claim.and_then(|claim| volume_of(store, &claim)?.spec.clone()) {
+                    Some(it) => fronts.are_named_by(&(it.csi, it.nfs)),
+                    None => fronts.are_named_by(&(&volume.csi, &volume.nfs)),
+                }
+            })
+        };
+        leaving.iter().any(|pod| self.needs(pod, provider) || is_server && is_its_client(pod))
+            || store.list().iter().any(is_its_claim)
+            || leaving_contents(store).iter().any(is_its_snapshot)
     }
 }

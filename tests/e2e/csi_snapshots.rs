@@ -107,8 +107,10 @@ fn a_retained_snapshot_is_imported_by_its_handle_and_only_a_delete_removes_that(
         let writer = [&[deployed(driver, &FLAGS)][..], &claimed("echo kept >/v/f")].concat();
         run(&writer, &["--name", "db"]).success();
         // The run waits for its snapshot, though its pod does not.
-        driver.set_fault("CreateSnapshot", json!({"code": 14, "times": 3}));
         let taking = [&writer[..], &[class("Retain"), snapshot("s", "data")]].concat();
+        driver.set_fault("CreateSnapshot", json!({"code": 3}));
+        run(&taking, &["--name", "db"]).exits(125).says("volumesnapshot/s is not done");
+        driver.set_fault("CreateSnapshot", json!({"code": 14, "times": 3}));
         run(&taking, &["--name", "db"]).success();
         let handle = held(driver).trim().to_owned();
         mountlet(&["prune", "--name", "db"])
@@ -150,6 +152,37 @@ fn a_snapshot_without_an_answer_holds_its_claim_and_is_deleted_after_a_kill() {
         let node = serve(&[]);
         ctl("wait --for=delete vs/s pvc/data --timeout=90s");
         assert_eq!((held(driver), ctl("get vsc,pv -o name")), Default::default());
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
+fn a_claim_outlasts_a_snapshot_that_fails_at_first_and_that_goes_without_its_secret() {
+    with_driver(|_, driver| {
+        let node = serve(&[]);
+        let login = json!({"parameters": {
+            "csi.storage.k8s.io/snapshotter-secret-name": "login",
+            "csi.storage.k8s.io/snapshotter-secret-namespace": "default",
+        }});
+        let settings = [
+            deployed(driver, &FLAGS),
+            merged(class("Delete"), login),
+            object("Secret", "login", json!({})),
+        ];
+        apply(&[&settings, &claimed("")[..2]].concat());
+        ctl("wait pvc/data --for=jsonpath={.status.phase}=Bound --timeout=90s");
+        driver.set_fault("CreateSnapshot", json!({"code": 8}));
+        apply(&[snapshot("s", "data")]);
+        ctl("delete pvc/data --wait=false");
+        eventually("it has failed again", || driver.requests("CreateSnapshot").len() > 2);
+        fs::write(driver.data.join("uploading"), "").unwrap();
+        driver.clear_fault("CreateSnapshot");
+        eventually("it has a handle", || ctl("get vsc").contains("snapshot-"));
+        assert_eq!(driver.requests("DeleteVolume").len(), 0);
+        ctl("delete secret/login --timeout=90s");
+        ctl("delete vs/s --timeout=90s");
+        ctl("wait --for=delete pvc/data --timeout=90s");
+        assert_eq!(held(driver), "");
         node.stop(Signal::TERM).success();
     });
 }

@@ -61,7 +61,7 @@ fn service(name: &str, spec: Value) -> Value {
 
 /// Pods that serve their names on port 8080, and are ready while they have that file.
 fn web(kind: &str, more: Value) -> Value {
-    let probe = json!({"httpGet": {"port": "http"}, "periodSeconds": 1, "failureThreshold": 1});
+    let probe = json!({"httpGet": {"port": "http"}, "periodSeconds": 1, "failureThreshold": 1, "successThreshold": 2});
     let settings =
         json!({"ports": [{"name": "http", "containerPort": 8080}], "readinessProbe": probe});
     let script = format!("hostname >/tmp/index.html; httpd -p 8080 -h /tmp; {FOREVER}");
@@ -143,6 +143,13 @@ fn a_service_leads_to_its_ready_pods_also_while_the_node_is_away() {
 
         name_servers()[0].kill();
         eventually("another answers", || exec("host", "wget -qO- late || true") == "web-1\n");
+        let rival = [
+            service("fixed", json!({"clusterIP": "10.96.0.100"})),
+            client("c", "nslookup -type=a fixed.default.svc.cluster.local", json!({})),
+        ];
+        assert!(
+            !run(&rival, &CNI).success().says("10.96.0.100 is in use").stdout.contains("10.96.")
+        );
         ctl("delete svc/web svc/fixed");
         eventually("it is refused", || {
             exec("host", &format!("wget -O- {address} 2>&1 || true")).contains("refused")
@@ -189,7 +196,10 @@ fn a_server_and_its_service_outlast_the_volumes_that_are_deleted_with_them() {
             service("web", json!({})),
             web("Deployment", json!({})),
         ];
-        let objects = [&server[..], &claimed(FOREVER)].concat();
+        let mut objects = [&server[..], &claimed(FOREVER)].concat();
+        objects[3]["parameters"] = json!({"source": "//web.default.svc/share"});
+        let other = workload("Deployment", &client("other", FOREVER, json!({})), json!({}));
+        objects.extend([other, service("other", json!({"selector": {"app": "other"}}))]);
         apply(&objects);
         ready("test");
         ctl("wait svc/web --for=condition=Ready --timeout=90s");
@@ -197,6 +207,7 @@ fn a_server_and_its_service_outlast_the_volumes_that_are_deleted_with_them() {
         driver.set_fault("DeleteVolume", json!({"hang": true}));
         mountlet_with_input(&["delete", "-f", "-", "--wait=false"], &yaml(&objects)).success();
         eventually("the driver is at it", || !driver.requests("DeleteVolume").is_empty());
+        ctl("wait --for=delete deploy/other svc/other --timeout=90s");
         assert!(sh(&format!("busybox wget -qO- {address}")).starts_with("web-"));
         driver.clear_fault("DeleteVolume");
         eventually("all is gone", || ctl("get pods,svc,pv -o name").is_empty());

@@ -329,7 +329,7 @@ impl ClaimController {
             named_volume(&claim).map_or_else(|| provisioned_name(&claim), String::from);
         store.ensure_readable(&Key::new(Kind::PersistentVolume, "", &volume_name))?;
         source::ensure_unused(store, &claim.key())?;
-        snapshots::ensure_none_under_way(store, &claim.key())?;
+        snapshots::ensure_none_awaited(store, &self.waits, &claim)?;
         let mut volume = volume_of(store, &claim)
             .filter(|volume| claim_ref(volume).is_some_and(|bound| bound.uid.is_some()));
         if volume.is_none() && claim.annotation(PROVISIONING).is_some() {

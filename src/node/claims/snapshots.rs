@@ -11,13 +11,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{ClaimController, is_bound, not_bound, source, volume_of};
+use crate::manifest::mounter::volumes::is_mounters;
 use crate::manifest::snapshot::{
     SnapshotError, SnapshotStatus, VolumeSnapshot as Snapshot, VolumeSnapshotClass as Class,
     VolumeSnapshotContent as Content,
 };
 use crate::manifest::{Key, Kind, Quantity, Resource};
-use crate::node::object::is_deleting;
-use crate::node::waits::Step;
+use crate::node::api_server::ApiServer;
+use crate::node::object::{has_driver, is_deleting};
+use crate::node::waits::{Step, Waits};
 use crate::pending::Awaited;
 use crate::report;
 use crate::store::{self, Store};
@@ -25,18 +27,48 @@ use crate::volume::csi::{self, Snapshotter};
 
 const IS_DEFAULT: &str = "snapshot.storage.kubernetes.io/is-default-class";
 
-/// Fails while a driver may be taking a snapshot of the claim.
-pub(super) fn ensure_none_under_way(store: &Store, claim: &Key) -> Result<()> {
-    let is_under_way = |snapshot: &&Arc<Snapshot>| {
-        snapshot.claim().as_ref() == Some(claim)
-            && content_of(store, snapshot).is_some_and(|content| !content.is_ready())
+/// Fails while a snapshot of a deleted claim is to come. Whoever deletes it may rely on that.
+pub(super) fn ensure_none_awaited(store: &Store, waits: &Waits, claim: &Claim) -> Result<()> {
+    let can_be_taken =
+        volume_of(store, claim).is_some_and(|it| has_driver(&it) && !is_mounters(&it));
+    let is_awaited = |snapshot: &&Arc<Snapshot>| {
+        snapshot.claim() == Some(claim.key())
+            && !waits.is_abandoned(&snapshot.key())
+            && match content_of(store, snapshot) {
+                Some(content) => !content.is_ready(),
+                None => {
+                    can_be_taken
+                        && is_bound(claim)
+                        && !is_deleting(&***snapshot)
+                        && is_in_time(snapshot, claim)
+                }
+            }
     };
-    match store.list::<Snapshot>().iter().find(is_under_way).map(|snapshot| snapshot.key()) {
-        Some(key) => {
-            Err(Awaited::Claim(key.clone()).because(format!("{key} is being taken of it")))
+    let Some(key) = store.list().iter().find(is_awaited).map(|it| it.key()) else { return Ok(()) };
+    let message = format!("{key} is being taken of it; wait for that, or delete it");
+    Err(Awaited::Claim(key).because(message))
+}
+
+/// Tells whether a snapshot was asked for before any deletion of its claim.
+fn is_in_time(snapshot: &Snapshot, claim: &Claim) -> bool {
+    !is_deleting(claim) || snapshot.metadata.creation_timestamp <= claim.metadata.deletion_timestamp
+}
+
+/// Deletes the snapshots of a node that is being removed. That is nobody's wish to lose one that was
+/// imported, or that has outlived its VolumeSnapshot, so those get the policy Retain first.
+pub fn delete_all(api: &ApiServer) -> Result<()> {
+    let store = &api.store;
+    for content in store.list::<Content>() {
+        let snapshot = snapshot_of(store, &content);
+        let is_leaving = snapshot.as_ref().map_or(is_deleting(&*content), |it| is_deleting(&**it));
+        if !is_leaving && (content.is_imported() || snapshot.is_none()) {
+            store.update(&content.key(), |it: &mut Content| {
+                it.spec.deletion_policy = "Retain".into()
+            })?;
         }
-        None => Ok(()),
+        api.delete(&content.key(), None)?;
     }
+    store.list::<Snapshot>().iter().try_for_each(|snapshot| api.delete(&snapshot.key(), None))
 }
 
 /// Returns the contents that are being deleted, or whose snapshots are.
@@ -160,11 +192,9 @@ impl ClaimController {
     /// Writes the content of a snapshot that is to be taken of `claim`.
     async fn plan(&self, snapshot: &Snapshot, claim: &Key) -> Result<Arc<Content>> {
         let store = &self.api.store;
-        let (volume, driver) = volume_to_take(store, claim)?;
+        let (volume, driver) = volume_to_take(store, snapshot, claim)?;
         let class = class_for(store, snapshot, &driver)?;
         let snapshotter = self.snapshotter(&driver, &*volume).await?;
-        // The claim may have been deleted meanwhile. From here on, the content holds it.
-        let (volume, _) = volume_to_take(store, claim)?;
         let content = snapshotter.plan(store, snapshot, &class, &volume)?;
         store.update(&snapshot.key(), |snapshot: &mut Snapshot| {
             snapshot.spec.volume_snapshot_class_name = Some(class.name().to_owned());
@@ -222,20 +252,17 @@ impl ClaimController {
         let is_under_way = |content: &Arc<Content>| !content.is_ready() && !content.is_imported();
         if let Some(content) = content_of(store, &snapshot).filter(is_under_way) {
             // This also waits out an earlier call, which could else undo the deletion.
-            match self.ask_driver(&snapshot, &content).await {
-                Err(error) if csi::may_have_happened(&error) => return Err(error),
-                Err(error)
-                    if content_of(store, &snapshot).is_some_and(|it| it.handle().is_none()) =>
-                {
+            if let Err(error) = self.ask_driver(&snapshot, &content).await {
+                let lacks_handle =
+                    content_of(store, &snapshot).is_some_and(|it| it.handle().is_none());
+                let was_sent = Awaited::by(&error) == Some(&Awaited::Retry);
+                if lacks_handle || was_sent && csi::may_have_happened(&error) {
                     return Err(error);
                 }
-                _ => {}
             }
         }
         if let Some(content) = content_of(store, &snapshot) {
-            // The end of a run is nobody's wish to lose a snapshot that was there before it.
-            let is_spared = content.is_imported() && self.api.is_closing();
-            if is_deleting(&*content) || content.spec.deletion_policy == "Delete" && !is_spared {
+            if is_deleting(&*content) || content.spec.deletion_policy == "Delete" {
                 self.dispose(&content.key()).await?;
             } else {
                 tell_that_it_stays(&key, &content);
@@ -274,9 +301,13 @@ fn tell_that_it_stays(deleted: &Key, content: &Content) {
 }
 
 /// Returns the volume of a snapshot's claim, and its driver.
-fn volume_to_take(store: &Store, key: &Key) -> Result<(Arc<PersistentVolume>, String)> {
+fn volume_to_take(
+    store: &Store,
+    snapshot: &Snapshot,
+    key: &Key,
+) -> Result<(Arc<PersistentVolume>, String)> {
     let claim = store.require::<Claim>(&key.namespace, &key.name)?;
-    if is_deleting(&*claim) {
+    if !is_in_time(snapshot, &claim) {
         bail!(Awaited::Object.because(format!("{key} is being deleted")));
     }
     let volume = volume_of(store, &claim).filter(|_| is_bound(&claim));

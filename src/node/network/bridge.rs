@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -93,6 +94,28 @@ impl Bridge {
         Ok(bridge)
     }
 
+    /// Routes an address that a manifest has chosen to the bridge. If the host or another node has
+    /// it, this returns their interface instead.
+    pub fn take_address(&self, destination: Ipv4Addr) -> Result<Option<String>> {
+        let own = interface::Route {
+            interface: self.name.clone(),
+            destination,
+            netmask: Ipv4Addr::BROADCAST,
+        };
+        if self.is_for_services(destination) || interface::routes()?.contains(&own) {
+            return Ok(None);
+        }
+        let _one_at_a_time = lock_network()?;
+        // A route as wide as 10.0.0.0/8 is a way out.
+        let holds_it = |it: &interface::Route| {
+            it.netmask.to_bits().count_ones() > 8 && destination & it.netmask == it.destination
+        };
+        match interface::routes()?.into_iter().find(holds_it) {
+            Some(route) => Ok(Some(route.interface)),
+            None => own.add().map(|()| None),
+        }
+    }
+
     /// Tells whether the bridge that `record` names is there, and has had Services.
     pub fn has_services(record: &Path) -> bool {
         let routes = interface::routes().unwrap_or_default();
@@ -141,9 +164,12 @@ impl Bridge {
     fn add_rules(&self) {
         let add = |(table, rule): (&str, String)| iptables::ensure(table, "-A", &rule);
         if let Err(error) = self.rules().into_iter().try_for_each(add) {
-            report::notice(format_args!(
-                "pods can reach each other and this host, but nothing beyond: {error:#}"
-            ));
+            static NOTICE: Once = Once::new();
+            NOTICE.call_once(|| {
+                report::notice(format_args!(
+                    "pods can reach each other and this host, but nothing beyond: {error:#}"
+                ))
+            });
         }
     }
 }

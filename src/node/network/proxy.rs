@@ -54,12 +54,17 @@ pub fn take_down(bridge: &Bridge) {
     }
 }
 
-/// Replaces all forwards.
+/// Replaces all forwards, and lets go of the chosen addresses that have none.
 pub fn write(bridge: &Bridge, forwards: &[Forward]) -> Result<()> {
     let addresses = forwards.iter().map(|it| *it.from.ip());
     let chosen = BTreeSet::from_iter(addresses.filter(|&it| !bridge.is_for_services(it)));
     iptables::restore(&rules(bridge, &chosen, forwards))?;
-    route(bridge, &chosen)
+    let is_stale = |route: &&Route| {
+        route.interface == bridge.name
+            && route.netmask.is_broadcast()
+            && !chosen.contains(&route.destination)
+    };
+    interface::routes()?.iter().filter(is_stale).try_for_each(Route::remove)
 }
 
 /// `chosen` are the addresses that manifests name, outside the bridge's own.
@@ -89,25 +94,4 @@ fn rules(bridge: &Bridge, chosen: &BTreeSet<Ipv4Addr>, forwards: &[Forward]) -> 
         text += &format!("-A {chain} -d {addresses} -j REJECT\n");
     }
     text + "COMMIT\n"
-}
-
-/// Routes the `chosen` addresses to the bridge, for pods on the host's network. One that lies in a
-/// network of the host stays the host's.
-fn route(bridge: &Bridge, chosen: &BTreeSet<Ipv4Addr>) -> Result<()> {
-    let routes = interface::routes()?;
-    let is_stale = |route: &&Route| {
-        route.interface == bridge.name
-            && route.netmask.is_broadcast()
-            && !chosen.contains(&route.destination)
-    };
-    routes.iter().filter(is_stale).try_for_each(Route::remove)?;
-    for &destination in chosen {
-        let holds_it =
-            |it: &Route| !it.netmask.is_unspecified() && destination & it.netmask == it.destination;
-        if !routes.iter().any(holds_it) {
-            Route { interface: bridge.name.clone(), destination, netmask: Ipv4Addr::BROADCAST }
-                .add()?;
-        }
-    }
-    Ok(())
 }

@@ -112,11 +112,14 @@ impl Worker {
             }
             std::fs::write(has_started, "").or_warn("note that a container has started");
         }
+        // It stays ready, and so behind its Services, until its probe says otherwise.
+        let is_ready = container.bundle.join("is-ready");
         self.change(index, |each| {
             each.has_had_turn = true;
             each.unblocks_next |= each.role == Role::Sidecar;
             each.status.started = Some(true);
-            each.status.ready = each.role != Role::Init && spec.readiness_probe.is_none();
+            each.status.ready =
+                each.role != Role::Init && (spec.readiness_probe.is_none() || is_ready.exists());
         });
 
         let readiness = async {
@@ -124,6 +127,14 @@ impl Worker {
             let mut prober = Prober::new("readiness", probe, started);
             loop {
                 let ready = prober.verdict(self, &spec, container).await.is_ok();
+                if ready != is_ready.exists() {
+                    let noted = if ready {
+                        std::fs::write(&is_ready, "")
+                    } else {
+                        std::fs::remove_file(&is_ready)
+                    };
+                    noted.or_warn("note whether a container is ready");
+                }
                 self.change(index, |each| each.status.ready = ready);
             }
         };

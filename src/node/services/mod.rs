@@ -230,14 +230,18 @@ impl Services {
         let mut taken = BTreeSet::from_iter(services.iter().filter_map(|it| address_of(it)));
         for service in &services {
             let applied = store.applied(&service.key());
-            let is_chosen = applied
-                .as_ref()
-                .and_then(Service::from_object)
-                .is_some_and(|it| address_of(it).is_some());
+            let chosen =
+                applied.as_ref().and_then(Service::from_object).and_then(|it| address_of(it));
+            if let Some(address) = chosen.filter(|_| chosen == address_of(service)) {
+                let Some(interface) = bridge.take_address(address)? else { continue };
+                let message = format!(
+                    "its clusterIP {address} is in use on {interface}, so it gets another; reach it by its name"
+                );
+                self.api.events.warn(&service.key(), "ClusterIPInUse", message);
+            }
             let is_alias =
                 service.spec.as_ref().is_some_and(|it| it.type_.as_deref() == Some("ExternalName"));
-            let has_one =
-                address_of(service).is_some_and(|it| is_chosen || bridge.is_for_services(it));
+            let has_one = address_of(service).is_some_and(|it| bridge.is_for_services(it));
             if has_one || is_alias || is_headless(service) {
                 continue;
             }

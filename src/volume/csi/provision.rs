@@ -119,9 +119,7 @@ impl Provisioning {
         let is_copy = request.volume_content_source.is_some();
         let made = match controller.client.call(request, controller.timeout).await {
             Ok(reply) => reply.volume.unwrap_or_default(),
-            Err(error)
-                if error.is_uncertain() && error.code() != tonic::Code::ResourceExhausted =>
-            {
+            Err(error) if error.may_have_created() => {
                 return Err(failed(driver, &error).context(MayHaveHappened));
             }
             Err(error) => return Err(failed(driver, &error)),

@@ -100,7 +100,7 @@ impl Snapshotter {
         };
         let made = match client.call(prepare().context(MayHaveHappened)?, *timeout).await {
             Ok(reply) => reply.snapshot.unwrap_or_default(),
-            Err(error) if error.is_uncertain() => {
+            Err(error) if error.may_have_created() => {
                 return Err(failed(driver, &error).context(MayHaveHappened));
             }
             Err(error) => return Err(failed(driver, &error)),
