@@ -180,3 +180,37 @@ fn updates() {
         assert_eq!(error.as_ref().and_then(|it| it.split(": ").nth(1)), refused, "{from} to {to}");
     }
 }
+
+#[test]
+fn services_and_snapshots_are_refused_at_the_field_that_is_wrong() {
+    let service = |spec: &str| {
+        format!("{{apiVersion: v1, kind: Service, metadata: {{name: s}}, spec: {{{spec}}}}}")
+    };
+    let snapshot = |version: &str, spec: &str| {
+        format!(
+            "{{apiVersion: snapshot.storage.k8s.io/{version}, kind: VolumeSnapshot, metadata: {{name: s}}, spec: {{{spec}}}}}"
+        )
+    };
+    for (text, field) in [
+        (service("clusterIP: None"), ""),
+        (service("clusterIP: '', ports: [{port: 80, targetPort: 0}]"), ""),
+        (service(""), "spec.ports"),
+        (service("ports: [{port: 80}, {port: 81, name: b}]"), "spec.ports[0].name"),
+        (service("ports: [{port: 80, targetPort: '80'}]"), "spec.ports[0].targetPort"),
+        (service("ports: [{port: 80, nodePort: 30001}]"), "spec.ports[0].nodePort"),
+        (service("ports: [{port: 80}], clusterIP: 127.0.0.1"), "spec.clusterIP"),
+        (service("type: ExternalName"), "spec.externalName"),
+        (snapshot("v1", "source: {persistentVolumeClaimName: c}"), ""),
+        (snapshot("v1", "source: {}"), "spec.source"),
+        (snapshot("v1alpha1", "source: {name: c}"), ""),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &text).unwrap();
+        let problems = super::load(&[file.path().to_owned()], None).problems;
+        assert_eq!(
+            String::from_iter(problems.into_iter().filter_map(|it| it.field)),
+            field,
+            "{text}"
+        );
+    }
+}

@@ -48,7 +48,7 @@ pub fn object(object: &Object, at: &Field) {
         Object::ConfigMap(it) => config::config_map(it, at),
         Object::Secret(it) => config::secret(it, at),
         Object::Endpoints(it) => config::endpoints(it, at),
-        Object::Service(it) => it.spec.iter().for_each(|it| service::spec(it, &spec)),
+        Object::Service(it) => service::service(it, at),
         Object::CSIDriver(it) => storage::csi_driver(&it.spec, &spec),
         Object::Mounter(it) => mounter::spec(&it.spec, &spec),
         Object::StorageClass(it) => storage::class(it, at),

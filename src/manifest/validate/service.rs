@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use k8s_openapi::api::core::v1::ServiceSpec;
+use k8s_openapi::api::core::v1::{Service, ServiceSpec};
 
 use super::format::{self, Format};
 use super::rules::{PORTS, PROTOCOLS};
@@ -12,7 +12,40 @@ use crate::manifest::{items, text_of};
 
 const TYPES: &[&str] = &["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"];
 
-pub fn spec(spec: &ServiceSpec, at: &Field) {
+pub fn service(service: &Service, at: &Field) {
+    let starts_with_digit =
+        text_of(&service.metadata.name).starts_with(|it: char| it.is_ascii_digit());
+    at.child("metadata.name").refuse_if(starts_with_digit, "must start with a letter");
+    if let Some(it) = &service.spec {
+        spec(it, &at.child("spec"));
+        reach(it, &at.child("spec"));
+    }
+}
+
+/// Validates the fields that say from where a Service is reached.
+fn reach(spec: &ServiceSpec, at: &Field) {
+    let has_node_ports = matches!(text_of(&spec.type_), "NodePort" | "LoadBalancer");
+    for (port, at) in at.each("ports", &spec.ports) {
+        let (number, at) = (port.node_port.filter(|&it| it != 0), at.child("nodePort"));
+        at.within(number, PORTS);
+        at.refuse_if(
+            number.is_some() && !has_node_ports,
+            "needs the type NodePort or LoadBalancer",
+        );
+    }
+    at.each("externalIPs", &spec.external_ips).for_each(|(it, at)| at.format(it, Format::Ip));
+    at.each("ipFamilies", &spec.ip_families).for_each(|(it, at)| at.one_of(it, &["IPv4", "IPv6"]));
+    let policies = ["SingleStack", "PreferDualStack", "RequireDualStack"];
+    at.child("ipFamilyPolicy").one_of_if_set(&spec.ip_family_policy, &policies);
+    at.child("internalTrafficPolicy")
+        .one_of_if_set(&spec.internal_traffic_policy, &["Cluster", "Local"]);
+    let (policy, at) = (text_of(&spec.external_traffic_policy), at.child("externalTrafficPolicy"));
+    at.one_of(policy, &["", "Cluster", "Local"]);
+    let is_external = has_node_ports || !items(&spec.external_ips).is_empty();
+    at.refuse_if(!policy.is_empty() && !is_external, "needs node ports or externalIPs");
+}
+
+fn spec(spec: &ServiceSpec, at: &Field) {
     let (kind, address) = (text_of(&spec.type_), text_of(&spec.cluster_ip));
     at.child("type").one_of(kind, TYPES);
     at.child("sessionAffinity").one_of_if_set(&spec.session_affinity, &["None", "ClientIP"]);
