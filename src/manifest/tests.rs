@@ -204,9 +204,7 @@ fn services_and_snapshots_are_refused_at_the_field_that_is_wrong() {
         (snapshot("v1", "source: {}"), "spec.source"),
         (snapshot("v1alpha1", "source: {name: c}"), ""),
     ] {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, &text).unwrap();
-        let problems = super::load(&[file.path().to_owned()], None).problems;
+        let problems = load_text(&text, None).problems;
         assert_eq!(
             String::from_iter(problems.into_iter().filter_map(|it| it.field)),
             field,
