@@ -35,10 +35,15 @@ fn a_claim_in_use_grows_in_two_steps_through_failures_and_kills() {
         let mut objects = growing(driver, "online", FOREVER);
         objects[1]["parameters"] = json!({
             "csi.storage.k8s.io/secret-name": "all", "csi.storage.k8s.io/secret-namespace": "default",
+            "csi.storage.k8s.io/controller-modify-secret-name": "unused",
+            "csi.storage.k8s.io/controller-modify-secret-namespace": "default",
         });
         objects.push(object("Secret", "all", json!({"stringData": {"key": "word"}})));
         apply(&objects);
         ready("test");
+        let created = &driver.requests("CreateVolume")[0];
+        assert_eq!(created["secrets"]["key"], "word");
+        assert!(!created.to_string().contains("controller-modify"));
         for (call, size) in [(CONTROLLER, "16Mi"), (NODE, "32Mi")] {
             take_calls(driver);
             driver.set_fault(call, json!({"hang": true}));
