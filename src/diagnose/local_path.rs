@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaimSpec};
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde::Deserialize;
 
-use crate::manifest::{Object, Resource};
+use crate::manifest::{IS_DEFAULT_CLASS, Object, Resource};
 use crate::report;
 use crate::volume::local::PROVISIONERS;
 
@@ -56,7 +56,7 @@ pub fn depends_on_others(object: &Object) -> bool {
     match object {
         Object::ConfigMap(map) => folders_in(map, None).is_some(),
         Object::StorageClass(class) => class.provisioner == RANCHERS,
-        other => runs_the_provisioner(other) || !claims_in(other).is_empty(),
+        other => runs_the_provisioner(other) || !other.claim_specs().is_empty(),
     }
 }
 
@@ -84,7 +84,9 @@ pub fn report(given: &[Object], present: &[Object], claims: &Path) {
         let is_new = keys.contains(&key);
         let is_reconfigured =
             provisioner == RANCHERS && !(new_folders.is_empty() && programs.is_empty());
-        let is_used = || given.iter().flat_map(claims_in).any(|claim| is_of_class(claim, class));
+        let is_used = || {
+            given.iter().flat_map(Object::claim_specs).any(|(claim, _)| is_of_class(claim, class))
+        };
         let unused = unused_settings(class, &maps).join(", ");
         let taken = format!(
             "{key}: mountlet's built-in provisioner takes its claims, and keeps their data in {claims}"
@@ -132,26 +134,9 @@ fn runs_the_provisioner(object: &Object) -> bool {
     containers.filter_map(|it| it.image.as_ref()?.rsplit('/').next()).any(|it| it.contains(PROGRAM))
 }
 
-/// Returns the claim that an object is, or the claims that it makes.
-fn claims_in(object: &Object) -> Vec<&PersistentVolumeClaimSpec> {
-    let volumes = object.pod_spec().into_iter().flat_map(|(it, _)| it.volumes.iter().flatten());
-    let ephemeral = volumes.filter_map(|it| it.ephemeral.as_ref()?.volume_claim_template.as_ref());
-    let claims = match object {
-        Object::PersistentVolumeClaim(claim) => Some(std::slice::from_ref(&**claim)),
-        Object::StatefulSet(set) => {
-            set.spec.as_ref().and_then(|it| it.volume_claim_templates.as_deref())
-        }
-        _ => None,
-    };
-    let specs = claims.into_iter().flatten().filter_map(|claim| claim.spec.as_ref());
-    specs.chain(ephemeral.map(|template| &template.spec)).collect()
-}
-
 fn is_of_class(claim: &PersistentVolumeClaimSpec, class: &StorageClass) -> bool {
-    let annotations = class.metadata.annotations.as_ref();
-    let default = annotations.and_then(|it| it.get("storageclass.kubernetes.io/is-default-class"));
     match &claim.storage_class_name {
         Some(name) => name == class.name(),
-        None => default.is_some_and(|it| it == "true"),
+        None => class.annotation(IS_DEFAULT_CLASS) == Some("true"),
     }
 }

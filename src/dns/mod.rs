@@ -1,8 +1,8 @@
 //! The pods' name server. It is a process of its own, since pods outlive their node's.
 //!
 //! It gets three listening sockets as its standard streams: the node's, UDP and TCP. The node sends
-//! a line of JSON for each new [`Zone`], and gets one for each [`Miss`]. Any other line ends the
-//! server, so a release that writes zones differently gets to start its own.
+//! a line of JSON whenever the [`Settings`] change, and gets one for each [`Miss`]. Any other line
+//! ends the server, so a release that writes zones differently gets to start its own.
 
 mod upstream;
 mod zone;
@@ -23,7 +23,7 @@ use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 use tokio::sync::{Semaphore, broadcast};
 use tokio::time::timeout;
 
-pub use upstream::{PORT, servers_in};
+pub use upstream::{PORT, resolv_conf_of_host, servers_in};
 pub use zone::{DOMAIN, Entry, Zone};
 
 use upstream::{MOST_OF_DATAGRAM, Transport, read_framed, write_framed};
@@ -208,7 +208,7 @@ impl Server {
 
     /// Returns what the host's servers have found, if the host is itself a pod of a cluster.
     async fn ask_outer_cluster(&self, question: &[u8], transport: Transport) -> Option<Vec<u8>> {
-        if !upstream::settings().split_whitespace().any(|word| word == DOMAIN) {
+        if !resolv_conf_of_host().split_whitespace().any(|word| word == DOMAIN) {
             return None;
         }
         let answer = self.pass_on(question, transport).await?;

@@ -30,13 +30,13 @@ pub fn servers_in(text: &str) -> impl Iterator<Item = IpAddr> {
 }
 
 /// Reads the host's `resolv.conf`. It changes as a laptop moves.
-pub fn settings() -> String {
+pub fn resolv_conf_of_host() -> String {
     std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default()
 }
 
 /// Returns the first answer to come.
 pub async fn ask(question: &[u8], transport: Transport) -> Option<Vec<u8>> {
-    let mut servers = Vec::from_iter(servers_in(&settings()).take(3));
+    let mut servers = Vec::from_iter(servers_in(&resolv_conf_of_host()).take(3));
     servers.extend(servers.is_empty().then_some(IpAddr::from(Ipv4Addr::LOCALHOST)));
     let attempts = servers.into_iter().zip(0..).map(|(server, earlier)| {
         Box::pin(async move {

@@ -36,7 +36,7 @@ pub use problem::Problem;
 pub use propagation::Propagation;
 pub use quantity::Quantity;
 pub use sidecar::SidecarKind;
-pub use storage_class::{CSI_PREFIX, ClassSettings, PROVISIONED_BY};
+pub use storage_class::{CSI_PREFIX, ClassSettings, IS_DEFAULT_CLASS, PROVISIONED_BY};
 pub use update::check_update;
 pub use workload::Workload;
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{
-    ConfigMap, Endpoints, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec, Secret, Service,
+    ConfigMap, Endpoints, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod,
+    PodSpec, PodTemplateSpec, Secret, Service,
 };
 use k8s_openapi::api::storage::v1::{CSIDriver, StorageClass};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -179,17 +180,47 @@ impl Object {
         Key::new(self.kind(), namespace.as_deref().unwrap_or(""), name.as_deref().unwrap_or(""))
     }
 
+    pub fn pod_template(&self) -> Option<&PodTemplateSpec> {
+        match self {
+            Self::Job(job) => Some(&job.spec.as_ref()?.template),
+            Self::DaemonSet(set) => Some(&set.spec.as_ref()?.template),
+            Self::Deployment(deployment) => Some(&deployment.spec.as_ref()?.template),
+            Self::StatefulSet(set) => Some(&set.spec.as_ref()?.template),
+            _ => None,
+        }
+    }
+
     /// The pod that this object is or makes, and the path of that field.
     pub fn pod_spec(&self) -> Option<(&PodSpec, &'static str)> {
-        let template = match self {
-            Self::Pod(pod) => return Some((pod.spec.as_ref()?, "spec")),
-            Self::Job(job) => &job.spec.as_ref()?.template,
-            Self::DaemonSet(set) => &set.spec.as_ref()?.template,
-            Self::Deployment(deployment) => &deployment.spec.as_ref()?.template,
-            Self::StatefulSet(set) => &set.spec.as_ref()?.template,
-            _ => return None,
-        };
-        Some((template.spec.as_ref()?, "spec.template.spec"))
+        match self {
+            Self::Pod(pod) => Some((pod.spec.as_ref()?, "spec")),
+            _ => Some((self.pod_template()?.spec.as_ref()?, "spec.template.spec")),
+        }
+    }
+
+    /// The claims that this object is or makes, each with the path of its field.
+    pub fn claim_specs(&self) -> Vec<(&PersistentVolumeClaimSpec, String)> {
+        let mut claims = Vec::new();
+        match self {
+            Self::PersistentVolumeClaim(claim) => {
+                claims.extend(claim.spec.as_ref().map(|spec| (spec, "spec".to_owned())));
+            }
+            Self::StatefulSet(set) => {
+                let templates =
+                    set.spec.iter().flat_map(|it| it.volume_claim_templates.iter().flatten());
+                claims.extend(templates.enumerate().filter_map(|(index, it)| {
+                    Some((it.spec.as_ref()?, format!("spec.volumeClaimTemplates[{index}]")))
+                }));
+            }
+            _ => {}
+        }
+        if let Some((pod, path)) = self.pod_spec() {
+            claims.extend(pod.volumes.iter().flatten().enumerate().filter_map(|(index, it)| {
+                let template = it.ephemeral.as_ref()?.volume_claim_template.as_ref()?;
+                Some((&template.spec, format!("{path}.volumes[{index}].ephemeral")))
+            }));
+        }
+        claims
     }
 
     pub fn pod_spec_mut(&mut self) -> Option<&mut PodSpec> {

@@ -105,13 +105,13 @@ fn round_up(digits: &str, factor: u128, exponent: i64) -> i128 {
     i128::try_from(whole.saturating_mul(power).saturating_add(carry)).unwrap_or(i128::MAX)
 }
 
-/// Writes the canonical spelling: no fraction, and the largest suffix that loses nothing.
 impl From<Quantity> for resource::Quantity {
     fn from(quantity: Quantity) -> Self {
         Self(quantity.to_string())
     }
 }
 
+/// Writes the canonical spelling: no fraction, and the largest suffix that loses nothing.
 impl fmt::Display for Quantity {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reduce = |mut number: i128, base: i128, suffixes: &[&str]| {

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 use serde::{Deserialize, Serialize};
 
-use super::storage_class::secret_templates;
+use super::storage_class::{secret_templates, secret_use};
 use super::validate::Format;
 use super::{CSI_PREFIX, Key, Kind, Resource, text_of};
 
@@ -207,9 +207,7 @@ impl VolumeSnapshotClass {
     pub fn driver_parameters(&self) -> Result<Map> {
         let mut parameters = self.parameters.clone().unwrap_or_default();
         for (key, _) in parameters.extract_if(.., |key, _| key.starts_with(CSI_PREFIX)) {
-            let own = &key[CSI_PREFIX.len()..];
-            let purpose =
-                own.strip_suffix("-secret-name").or(own.strip_suffix("-secret-namespace"));
+            let purpose = secret_use(&key[CSI_PREFIX.len()..]);
             ensure!(
                 purpose.is_some_and(|purpose| SECRET_USES.contains(&purpose)),
                 "{} has the unknown parameter {key}; correct or remove it",

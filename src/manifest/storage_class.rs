@@ -14,6 +14,7 @@ type Map = BTreeMap<String, String>;
 /// The start of the keys that Kubernetes gives a meaning, in parameters and attributes.
 pub const CSI_PREFIX: &str = "csi.storage.k8s.io/";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+pub const IS_DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 /// The calls that a class can name a Secret for, and the start of the keys that did so at first.
 const SECRET_USES: [(&str, Option<&str>); 7] = [
     ("provisioner", Some("csiProvisioner")),
@@ -50,10 +51,8 @@ impl<'a> ClassSettings<'a> {
                 parameters.insert(key.clone(), value.clone());
                 continue;
             };
-            let secret_use =
-                own.strip_suffix("-secret-name").or(own.strip_suffix("-secret-namespace"));
             let is_known = ["fstype", "secret-name", "secret-namespace"].contains(&own)
-                || SECRET_USES.iter().any(|(known, _)| Some(*known) == secret_use);
+                || SECRET_USES.iter().any(|(known, _)| Some(*known) == secret_use(own));
             ensure!(
                 is_known,
                 "{} has the unknown parameter {key}; correct or remove it",
@@ -127,6 +126,11 @@ impl<'a> ClassSettings<'a> {
             .replace("${pv.name}", self.volume_name)
             .replace("${pvc.namespace}", self.claim.namespace())
     }
+}
+
+/// Returns the call that a parameter, without its prefix, names a Secret for.
+pub(super) fn secret_use(parameter: &str) -> Option<&str> {
+    parameter.strip_suffix("-secret-name").or(parameter.strip_suffix("-secret-namespace"))
 }
 
 /// Returns what a class gives for the name of a Secret, under `name_key`, and for its namespace.

@@ -1,5 +1,6 @@
 //! Questions that can be answered from one object alone.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim, Pod, Service};
@@ -68,6 +69,14 @@ pub fn size_due_on_node(claim: &Claim) -> Option<Quantity> {
 
 pub fn is_headless(service: &Service) -> bool {
     service.spec.as_ref().is_some_and(|spec| spec.cluster_ip.as_deref() == Some("None"))
+}
+
+pub fn is_external_name(service: &Service) -> bool {
+    service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("ExternalName"))
+}
+
+pub fn cluster_ip(service: &Service) -> Option<Ipv4Addr> {
+    service.spec.as_ref()?.cluster_ip.as_ref()?.parse().ok()
 }
 
 pub fn selects(service: &Service, pod: &Pod) -> bool {

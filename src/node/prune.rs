@@ -167,15 +167,16 @@ pub(super) fn remember_drivers(engine: &Engine, objects: &[Object]) -> Result<()
         is_driver_pod(&pod)
     };
     let is_server = |object: &Object| {
-        let is_workload =
-            [Kind::DaemonSet, Kind::Deployment, Kind::StatefulSet].contains(&object.kind());
-        let template = serde_json::to_value(object).unwrap_or_default()["spec"]["template"].take();
-        let mut pod: Pod = serde_json::from_value(template).unwrap_or_default();
+        let Some(template) = object.pod_template().filter(|_| object.kind() != Kind::Job) else {
+            return false;
+        };
+        let metadata = template.metadata.clone().unwrap_or_default();
+        let mut pod = Pod { metadata, spec: template.spec.clone(), status: None };
         pod.metadata.namespace.clone_from(&object.metadata().namespace);
         let has_claims =
             spec_of(&pod).volumes.iter().flatten().any(|it| claim_name(&pod, it).is_some());
         let mut services = objects.iter().filter_map(Service::from_object);
-        is_workload && !has_claims && services.any(|service| selects(service, &pod))
+        !has_claims && services.any(|service| selects(service, &pod))
     };
     let settings = [
         Kind::ConfigMap,

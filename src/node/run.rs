@@ -193,12 +193,12 @@ async fn await_storage(forecast: &Forecast, run: &Run) -> bool {
         let mut open =
             Vec::from_iter(snapshots.map(|it| it.key()).chain(claims.map(|it| it.key())));
         open.retain(|key| !given_up.contains(key));
-        let mut all = waits.all();
-        all.retain(|(key, ..)| open.contains(key));
-        let (stalled, due) = stalls.detect(forecast, all, run.start_timeout);
         if open.is_empty() {
             return is_stored;
         }
+        let mut all = waits.all();
+        all.retain(|(key, ..)| open.contains(key));
+        let (stalled, due) = stalls.detect(forecast, all, run.start_timeout);
         for Stall { key, wait, .. } in &stalled {
             let was_tried = matches!(
                 wait.awaited,

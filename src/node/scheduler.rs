@@ -164,7 +164,7 @@ impl Scheduler {
         if let Some(volume) = claims::volume_of(&self.store, claim) {
             return allows(&volume);
         }
-        let chosen = claim.metadata.annotations.as_ref().and_then(|all| all.get(SELECTED_NODE));
+        let chosen = claim.annotation(SELECTED_NODE);
         let candidates = claims::candidates(&self.store, claim);
         chosen.is_none_or(|name| name == node.name())
             && (candidates.is_empty()

@@ -1,7 +1,7 @@
 //! Taking everything down, in the order of who needs whom.
 //!
-//! Consumers stop and are unpublished, then their snapshots and claims are released, and only then do the pods
-//! that provided their volumes stop.
+//! Consumers stop and are unpublished, then their snapshots and claims are released, and only
+//! then do the pods that provided their volumes stop.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};

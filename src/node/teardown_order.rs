@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeSpec, Pod, Volume};
 
 use super::abilities::uses_propagation;
 use super::claims::snapshots::leaving_contents;
@@ -53,10 +53,10 @@ impl TeardownOrder {
         let is_consumer = is_foreground(pod)
             || has_provided_volume
             || uses_propagation(pod, Propagation::HostToContainer);
+        let is_server = self.may_be_server(pod);
         // Stopping late costs nothing here, so a client need not name the Service.
         let needs_it = |other: &Arc<Pod>| {
-            self.needs(other, pod)
-                || self.may_be_server(pod) && self.is_client(other) && !has_finished(other)
+            self.needs(other, pod) || is_server && self.is_client(other) && !has_finished(other)
         };
         match (self.may_provide(pod), is_consumer) {
             (false, true) => StopOrder::Consumer,
@@ -68,13 +68,16 @@ impl TeardownOrder {
 
     /// Tells whether a pod has a volume that may depend on a server.
     pub fn is_client(&self, pod: &Pod) -> bool {
-        spec_of(pod).volumes.iter().flatten().any(|volume| {
-            let claim = claim_name(pod, volume).and_then(|it| self.store.get(pod.namespace(), &it));
-            match claim.and_then(|claim| volume_of(&self.store, &claim)?.spec.clone()) {
-                Some(it) => it.csi.is_some() || it.nfs.is_some() || it.glusterfs.is_some(),
-                None => volume.csi.is_some() || volume.nfs.is_some() || volume.glusterfs.is_some(),
-            }
+        spec_of(pod).volumes.iter().flatten().any(|volume| match self.bound_spec(pod, volume) {
+            Some(it) => it.csi.is_some() || it.nfs.is_some() || it.glusterfs.is_some(),
+            None => volume.csi.is_some() || volume.nfs.is_some() || volume.glusterfs.is_some(),
         })
+    }
+
+    /// Returns the PersistentVolume behind a pod's volume, if that is a claim's.
+    fn bound_spec(&self, pod: &Pod, volume: &Volume) -> Option<PersistentVolumeSpec> {
+        let claim = self.store.get(pod.namespace(), &claim_name(pod, volume)?)?;
+        volume_of(&self.store, &claim)?.spec.clone()
     }
 
     /// Tells whether the pod runs the node plugin or the controller of `driver`.
@@ -126,7 +129,8 @@ impl TeardownOrder {
         }
     }
 
-    /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or a deleted claim or snapshot.
+    /// Tells whether the pod has yet to undo a volume of a pod in `leaving`, or a deleted claim
+    /// or snapshot.
     pub fn has_work_left(&self, provider: &Pod, leaving: &[&Arc<Pod>]) -> bool {
         if !self.may_provide(provider) {
             return false;
@@ -144,12 +148,9 @@ impl TeardownOrder {
                 || is_server && fronts.are_named_by(content)
         };
         let is_its_client = |pod: &Pod| {
-            spec_of(pod).volumes.iter().flatten().any(|volume| {
-                let claim = claim_name(pod, volume).and_then(|it| store.get(pod.namespace(), &it));
-                match claim.and_then(|claim| volume_of(store, &claim)?.spec.clone()) {
-                    Some(it) => fronts.are_named_by(&(it.csi, it.nfs)),
-                    None => fronts.are_named_by(&(&volume.csi, &volume.nfs)),
-                }
+            spec_of(pod).volumes.iter().flatten().any(|volume| match self.bound_spec(pod, volume) {
+                Some(it) => fronts.are_named_by(&(it.csi, it.nfs)),
+                None => fronts.are_named_by(&(&volume.csi, &volume.nfs)),
             })
         };
         leaving.iter().any(|pod| self.needs(pod, provider) || is_server && is_its_client(pod))

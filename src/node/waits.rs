@@ -25,7 +25,8 @@ pub enum Step {
     Snapshot,
     /// The end of a pod's processes. Nothing of the pod is torn down before that.
     Stop,
-    /// A pod's teardown, or the release of a claim or a snapshot, as far as it needs a driver or another program.
+    /// A pod's teardown, or the release of a claim or a snapshot, as far as it needs a driver or
+    /// another program.
     Undo,
     /// The removal of a pod's or a claim's files, which takes as long as it takes.
     Remove,

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::attributes::{self, Attributes, Names};
 use super::{DRIVER, Mounter};
-use crate::manifest::{ClassSettings, Document, Manifests, Object, Problem, Resource};
+use crate::manifest::{ClassSettings, Document, Manifests, Problem, Resource};
 
 /// Stands for the names that only a claim brings.
 const SAMPLE: &str = "sample";
@@ -59,8 +59,7 @@ pub fn problems(manifests: &Manifests) -> Vec<Problem> {
             }
         };
         for document in &manifests.documents {
-            for (field, claim) in claims_of(document) {
-                let Some(spec) = &claim.spec else { continue };
+            for (spec, field) in document.object.claim_specs() {
                 if spec.storage_class_name.as_deref() == Some(class.name())
                     && let Err(error) = check_claim(document, spec, mounter)
                 {
@@ -103,31 +102,4 @@ fn check_claim(
 ) -> Result<()> {
     mounter.map(|it| it.admit_namespace(&document.object.key().namespace)).transpose()?;
     refuse_unsupported(spec)
-}
-
-/// Returns the claims that an object is or makes, each after its field.
-fn claims_of(document: &Document) -> Vec<(String, Claim)> {
-    let mut claims = Vec::new();
-    match &document.object {
-        Object::PersistentVolumeClaim(claim) => {
-            claims.push(("spec".to_owned(), Claim::clone(claim)))
-        }
-        Object::StatefulSet(set) => {
-            let templates =
-                set.spec.iter().flat_map(|it| it.volume_claim_templates.iter().flatten());
-            let field = |index| format!("spec.volumeClaimTemplates[{index}]");
-            claims.extend(templates.enumerate().map(|(index, it)| (field(index), it.clone())));
-        }
-        _ => {}
-    }
-    let Some((pod, path)) = document.object.pod_spec() else { return claims };
-    for (index, volume) in pod.volumes.iter().flatten().enumerate() {
-        if let Some(template) =
-            volume.ephemeral.as_ref().and_then(|it| it.volume_claim_template.as_ref())
-        {
-            let claim = Claim { spec: Some(template.spec.clone()), ..Default::default() };
-            claims.push((format!("{path}.volumes[{index}].ephemeral"), claim));
-        }
-    }
-    claims
 }

@@ -193,6 +193,11 @@ impl ClaimController {
         })
     }
 
+    /// Returns the node whose controller has made `object`, if that node is still there.
+    pub(super) fn home<'a>(&self, object: &'a impl Resource) -> Option<&'a str> {
+        csi::home(object).filter(|name| self.nodes.get(name).is_some())
+    }
+
     async fn find_or_provision(&self, claim: &Claim) -> Result<Arc<PersistentVolume>> {
         let store = &self.api.store;
         let node = claim.annotation(SELECTED_NODE).and_then(|name| self.nodes.get(name));
@@ -346,8 +351,8 @@ impl ClaimController {
             if spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
                 && (is_built_in || is_drivers)
             {
-                let is_node = |name: &str| self.nodes.get(name).is_some();
-                csi::delete(store, &self.drivers, &volume, is_node).await.inspect_err(|error| {
+                let node = self.home(&*volume);
+                csi::delete(store, &self.drivers, &volume, node).await.inspect_err(|error| {
                     self.api.events.record(
                         &volume.key(),
                         true,

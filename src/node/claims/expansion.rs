@@ -17,7 +17,7 @@ use crate::node::object::{NODE_STEP_IS_DUE, granted_size, has_driver, size_due_o
 use crate::node::reservations::Reserved;
 use crate::pending::Awaited;
 use crate::store::Store;
-use crate::volume::csi::{self, Resizer};
+use crate::volume::csi::Resizer;
 use crate::volume::requested_size;
 
 const STORAGE: &str = "storage";
@@ -99,8 +99,7 @@ impl ClaimController {
         };
         let volume = volume_of(store, &claim).context("its volume has gone")?;
         let driver = volume.spec.clone().and_then(|spec| spec.csi).unwrap_or_default().driver;
-        let node = csi::home(&*volume).filter(|name| self.nodes.get(name).is_some());
-        let resizer = Resizer::find(&self.drivers, &driver, node).await?;
+        let resizer = Resizer::find(&self.drivers, &driver, self.home(&*volume)).await?;
         let user = self.reservations.holders(&Reserved::Claim(key.clone())).pop();
         if let Some(user) = user.filter(|_| resizer.is_offline_only()) {
             bail!(Awaited::OtherPod(user.uid).because(format!(

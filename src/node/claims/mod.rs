@@ -21,7 +21,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub use controller::ClaimController;
 
 use super::object::is_deleting;
-use crate::manifest::{Key, Kind, Quantity, Resource, selector};
+use crate::manifest::{IS_DEFAULT_CLASS, Key, Kind, Quantity, Resource, selector};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::{local, requested_size};
@@ -30,7 +30,6 @@ pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume
 /// names yet.
 const PROVISIONING: &str = "mountlet.dev/provisioning";
-const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
 const BUILT_IN_CLASS: &str = "standard";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 
@@ -38,7 +37,7 @@ pub fn add_built_in_class(store: &Store) -> Result<()> {
     if store.knows(&Key::new(Kind::StorageClass, "", BUILT_IN_CLASS)) {
         return Ok(());
     }
-    let annotations = Some([(IS_DEFAULT.into(), "true".into())].into());
+    let annotations = Some([(IS_DEFAULT_CLASS.into(), "true".into())].into());
     store.create(StorageClass {
         metadata: ObjectMeta {
             name: Some(BUILT_IN_CLASS.into()),
@@ -69,7 +68,7 @@ fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
     let defaults = store
         .list::<StorageClass>()
         .into_iter()
-        .filter(|class| class.annotation(IS_DEFAULT) == Some("true"));
+        .filter(|class| class.annotation(IS_DEFAULT_CLASS) == Some("true"));
     defaults.max_by_key(|class| {
         (class.name() != BUILT_IN_CLASS, class.metadata.creation_timestamp.clone())
     })

@@ -288,8 +288,7 @@ impl ClaimController {
 
     /// Finds a driver's controller, on the node that has made `object` if there are several.
     async fn snapshotter(&self, driver: &str, object: &impl Resource) -> Result<Snapshotter> {
-        let node = csi::home(object).filter(|name| self.nodes.get(name).is_some());
-        Snapshotter::find(&self.drivers, driver, node).await
+        Snapshotter::find(&self.drivers, driver, self.home(object)).await
     }
 }
 

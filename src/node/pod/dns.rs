@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{Pod, PodDNSConfig};
 
 use super::sandbox::Sandbox;
 use crate::container::Isolation;
-use crate::dns::{DOMAIN, servers_in};
+use crate::dns::{DOMAIN, resolv_conf_of_host, servers_in};
 use crate::manifest::Resource;
 use crate::volume::spec_of;
 
@@ -92,12 +92,12 @@ pub fn add_name_server(
     sandbox: &Sandbox,
     address: Ipv4Addr,
 ) -> Result<()> {
-    let (path, text) = (folder.join(FILES[2]), resolv_conf(pod, sandbox, Some(address)));
-    let file = fs::File::options().read(true).write(true).open(path)?;
+    let file = fs::File::options().read(true).write(true).open(folder.join(FILES[2]))?;
     let mut present = Vec::new();
     // The pod can write to it.
     (&file).take(1 << 16).read_to_end(&mut present)?;
     if servers_in(&String::from_utf8_lossy(&present)).all(|server| server != address) {
+        let text = resolv_conf(pod, sandbox, Some(address));
         file.write_all_at(text.as_bytes(), 0)?;
         file.set_len(text.len() as u64)?;
     }
@@ -164,7 +164,7 @@ fn hosts(pod: &Pod, sandbox: &Sandbox) -> String {
 /// Returns the host's `resolv.conf`. A resolver on the host's loopback is out of a pod's reach, so
 /// systemd's upstream servers replace it.
 fn host_resolver(own_network: bool) -> String {
-    let text = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let text = resolv_conf_of_host();
     if own_network && servers_in(&text).all(|server| server.is_loopback()) {
         return fs::read_to_string("/run/systemd/resolve/resolv.conf").unwrap_or(text);
     }

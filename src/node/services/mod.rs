@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use super::api_server::ApiServer;
 use super::folder::Folder;
 use super::network::{Bridge, Forward, Network, NetworkMode, proxy};
-use super::object::is_headless;
+use super::object::{cluster_ip, is_external_name, is_headless};
 use super::retry::BACKOFF;
 use super::service_names::{Misses, hint};
 use crate::container::ParentCgroup;
@@ -224,25 +224,21 @@ impl Services {
     /// another node's range by now.
     fn give_addresses(&self, bridge: &Bridge) -> Result<()> {
         let store = &self.api.store;
-        let address_of =
-            |it: &Service| it.spec.as_ref()?.cluster_ip.as_ref()?.parse::<Ipv4Addr>().ok();
         let services = store.list::<Service>();
-        let mut taken = BTreeSet::from_iter(services.iter().filter_map(|it| address_of(it)));
+        let mut taken = BTreeSet::from_iter(services.iter().filter_map(|it| cluster_ip(it)));
         for service in &services {
             let applied = store.applied(&service.key());
             let chosen =
-                applied.as_ref().and_then(Service::from_object).and_then(|it| address_of(it));
-            if let Some(address) = chosen.filter(|_| chosen == address_of(service)) {
+                applied.as_ref().and_then(Service::from_object).and_then(|it| cluster_ip(it));
+            if let Some(address) = chosen.filter(|_| chosen == cluster_ip(service)) {
                 let Some(interface) = bridge.take_address(address)? else { continue };
                 let message = format!(
                     "its clusterIP {address} is in use on {interface}, so it gets another; reach it by its name"
                 );
                 self.api.events.warn(&service.key(), "ClusterIPInUse", message);
             }
-            let is_alias =
-                service.spec.as_ref().is_some_and(|it| it.type_.as_deref() == Some("ExternalName"));
-            let has_one = address_of(service).is_some_and(|it| bridge.is_for_services(it));
-            if has_one || is_alias || is_headless(service) {
+            let has_one = cluster_ip(service).is_some_and(|it| bridge.is_for_services(it));
+            if has_one || is_external_name(service) || is_headless(service) {
                 continue;
             }
             // From a random place, so that a client of a deleted Service does not reach the next one.

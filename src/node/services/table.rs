@@ -10,7 +10,9 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use crate::dns::{DOMAIN, Entry, Zone};
 use crate::manifest::{Key, Resource};
 use crate::node::network::Forward;
-use crate::node::object::{has_finished, is_deleting, is_headless, is_ready, selects};
+use crate::node::object::{
+    cluster_ip, has_finished, is_deleting, is_external_name, is_headless, is_ready, selects,
+};
 use crate::volume::{containers, spec_of};
 
 #[derive(Debug, Default)]
@@ -41,13 +43,12 @@ impl Table {
     pub fn add(&mut self, service: &Service, candidates: &Candidates) {
         let spec = service.spec.clone().unwrap_or_default();
         let name = format!("{}.{}.svc.{DOMAIN}", service.name(), service.namespace());
-        if spec.type_.as_deref() == Some("ExternalName") {
+        if is_external_name(service) {
             let target = spec.external_name.unwrap_or_default().trim_end_matches('.').to_owned();
             self.targets.insert(service.key(), vec![target.clone()]);
             return self.zone.add(name, Entry::Alias(target));
         }
         let (ports, mut backends) = (spec.ports.unwrap_or_default(), candidates.behind(service));
-        let cluster_ip = spec.cluster_ip.and_then(|text| text.parse::<Ipv4Addr>().ok());
         let port_name = |port: &ServicePort| {
             let own = port.name.as_ref().filter(|it| !it.is_empty())?;
             Some(format!("_{own}._{}.{name}", protocol_of(port)?))
@@ -64,7 +65,7 @@ impl Table {
                     self.zone.add(owner, Entry::Port { number, host: host.clone() });
                 }
             }
-        } else if let Some(address) = cluster_ip {
+        } else if let Some(address) = cluster_ip(service) {
             self.zone.add(name.clone(), Entry::Address(address));
             // With one pod for all, each client keeps to one.
             if spec.session_affinity.as_deref() == Some("ClientIP") {

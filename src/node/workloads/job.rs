@@ -26,7 +26,7 @@ const EXIT_CODE: &str = "mountlet.dev/exit-code";
 /// Returns a Job's result: `None` while it runs; else 0, or its last failed container's code and the reason.
 pub fn outcome(job: &Job) -> Option<(i32, String)> {
     let ended = job.status.as_ref()?.conditions.as_ref()?.first()?;
-    let code = job.metadata.annotations.as_ref().and_then(|all| all.get(EXIT_CODE)?.parse().ok());
+    let code = job.annotation(EXIT_CODE).and_then(|code| code.parse().ok());
     let code = if ended.type_ == "Complete" { 0 } else { code.unwrap_or(1) };
     Some((code, ended.message.clone().unwrap_or_default()))
 }

@@ -226,8 +226,8 @@ impl Drivers {
     }
 
     /// Finds a driver's controller service, at the socket of a sidecar in that role, or else at the
-    /// provisioner's or the registered one. A driver that offers no controller service has a controller with no
-    /// capabilities.
+    /// provisioner's or the registered one. A driver that offers no controller service has a
+    /// controller with no capabilities.
     ///
     /// A driver whose volumes are local has a controller on each node, so the one on `node` goes
     /// first.

@@ -159,12 +159,11 @@ pub async fn delete(
     store: &Store,
     drivers: &Drivers,
     volume: &PersistentVolume,
-    is_node: impl Fn(&str) -> bool,
+    node: Option<&str>,
 ) -> Result<()> {
     let Some(source) = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()) else {
         return Ok(());
     };
-    let node = home(volume).filter(|name| is_node(name));
     let controller = drivers.controller(&source.driver, Role::Provisioner, node).await?;
     let secrets = match secrets(store, deletion_secret(volume).as_ref()) {
         // The Secret may have been deleted long ago; another driver can say if it minds.
