@@ -6,9 +6,8 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{
-    BUSYBOX, MOUNTLET, Output, eventually, mountlet, project, rerun_under, sandbox, sh,
-};
+use crate::mounter_fixtures::Process;
+use crate::sandbox::{BUSYBOX, MOUNTLET, Output, mountlet, project, rerun_under, sandbox, sh};
 
 /// A process in a mount namespace of its own.
 pub struct Neighbour {
@@ -178,6 +177,14 @@ fn pod(name: &str, propagation: &str) -> Value {
     })
 }
 
+/// Waits for the process of a [`pod`].
+fn pid_of(name: &str) -> String {
+    let mark = format!(": pod-{name}");
+    Process::wait_for(name, |words| words.last().is_some_and(|it| it.ends_with(&mark)))
+        .0
+        .to_string()
+}
+
 #[test]
 fn is_right_about_pods_of_a_real_kubelet() {
     rerun_under(&[project("tests/reference/with-cluster").to_str().unwrap()], |sandbox| {
@@ -186,8 +193,7 @@ fn is_right_about_pods_of_a_real_kubelet() {
         sandbox.write("pods.yaml", pods);
         sh("kubectl apply -f pods.yaml
             kubectl wait --for=condition=Ready pod --all --timeout=180s");
-        let [both, inward, none] =
-            modes.map(|(name, _)| sh(&format!("pgrep -of ': [p]od-{name}'")).trim().to_owned());
+        let [both, inward, none] = modes.map(|(name, _)| pid_of(name));
 
         assert_predicts("1", "/run/v/a", 3);
         assert_predicts(&both, "/v/a", 3);
@@ -213,10 +219,8 @@ fn names_a_pod_of_mountlet_whose_run_shows_the_findings() {
         sandbox.write("pod.yaml", agent.to_string());
         let mut run = Command::new(MOUNTLET);
         let run = run.args(["run", "pod.yaml"]).stderr(Stdio::piped()).spawn().unwrap();
-        let find = || sh("pgrep -of ': [p]od-agent' || true").trim().to_owned();
-        eventually("the pod runs", || !find().is_empty());
         let at = "/v/run in pod agent, container main (mountlet";
-        assert_stops("1", "/run/a", &find(), [at, "private", "HostToContainer"]);
+        assert_stops("1", "/run/a", &pid_of("agent"), [at, "private", "HostToContainer"]);
         sh(&format!("kill -INT {}", run.id()));
         Output::from(run.wait_with_output().unwrap()).says("[pins-volumes]");
     });

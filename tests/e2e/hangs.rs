@@ -14,9 +14,9 @@ use crate::serve::{ctl, try_ctl};
 
 const SHORT_FLUSH: (&str, &str) = ("MOUNTLET_FLUSH_WAIT", "300ms");
 
-fn hang(server: &Server) {
+fn hang(server: &Server, readers: usize) {
     server.process.signal(Signal::STOP);
-    start_readers();
+    start_readers(readers);
     await_call_of("bindfs");
 }
 
@@ -37,7 +37,7 @@ fn a_silent_utility_is_reported_and_stays() {
         let await_all = |reason: &str| {
             eventually(reason, || ctl("get events").matches(reason).count() == mounters.len());
         };
-        hang(&server);
+        hang(&server, mounters.len());
         await_all("VolumeUnresponsive");
         server.process.signal(Signal::CONT);
         await_all("VolumeResponsive");
@@ -90,7 +90,7 @@ fn assert_can_be_deleted(script: &str, hold_up: impl Fn()) {
 #[test]
 fn a_pod_can_be_deleted_while_it_waits_for_its_server() {
     assert_can_be_deleted(READER, || {
-        start_readers();
+        start_readers(1);
         await_call_of("bindfs");
     });
 }
@@ -120,7 +120,7 @@ fn a_pod_can_be_deleted_even_if_its_utility_cannot_be_killed() {
             apply(&[mounter("m", healing), pod("app", volume("m", "far"), &script)]);
             let app = Process::app("app");
             eventually("a file is open", || app.path("/tmp/open").exists());
-            hang(&server);
+            hang(&server, 1);
             try_ctl("delete pod app --force --timeout=90s").success().says("writes may be lost");
             eventually("its pod is named", || ctl("get events -A").contains("FailedKillPod"));
             server.stop();
@@ -137,7 +137,7 @@ fn serve_can_be_restarted_while_it_waits_for_a_utility() {
         let (serve, server) = (Serve::start(&[]), Server::start("far"));
         apply(&[mounter("m", json!({})), pod("app", volume("m", "far"), READER)]);
         await_ready();
-        hang(&server);
+        hang(&server, 1);
         Process::wait_for("a call of its own", |words| words == ["mountlet-call", "\"ping\""]);
         serve.stop(Signal::KILL);
         let serve = Serve::start(&[SHORT_FLUSH]);
@@ -157,7 +157,7 @@ fn a_run_that_hangs_can_be_interrupted_or_pruned_and_holds_up_no_other() {
             let mut command = run_command(&[mounter("m", json!({})), reader], &[]);
             let mut running = Running::spawn(command.envs([SHORT_FLUSH]));
             running.line();
-            hang(&server);
+            hang(&server, 1);
             running
         };
         start().stop(Signal::INT).exits(125).says("writes may be lost");
@@ -188,7 +188,7 @@ fn a_prune_that_cannot_stop_a_pod_says_so_and_leaves_it_whole() {
         let script = format!("echo kept >/scratch/note; echo up; {READER}");
         let mut running = Running::run(&[pod_with(&script, volumes, json!({}))], &[]);
         running.line();
-        hang(&server);
+        hang(&server, 1);
         running.stop(Signal::KILL);
         mountlet(&["prune"]).exits(1).says("do not end").says("The node stays as it is");
         assert_eq!(

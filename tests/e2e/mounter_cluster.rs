@@ -123,9 +123,12 @@ impl Cluster<'_> {
             "spec": {"replicas": 2, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}},
         })]);
         sh("kubectl --namespace strict rollout status deployment/replica --timeout=90s");
-        let replicas = Process::all(|words| words.last() == Some(&"app-replica"));
+        let mut replicas = Vec::new();
+        eventually("both replicas run", || {
+            replicas = Process::all(|words| words.last() == Some(&"app-replica"));
+            replicas.len() == 2
+        });
         let device = |app: &Process| rustix::fs::stat(app.path("/data/greeting")).unwrap().st_dev;
-        assert_eq!(replicas.len(), 2);
         assert_ne!(device(&replicas[0]), device(&replicas[1]));
         let status = Process::bindfs("docs").proc("status");
         assert!(
@@ -353,7 +356,7 @@ impl Cluster<'_> {
         sh("kubectl wait pod --all --for=condition=Ready --timeout=90s");
         assert!(!condition_of("hung").abnormal);
         server.process.signal(Signal::STOP);
-        start_readers();
+        start_readers(pods.len());
         for (name, _) in pods {
             eventually(name, || events_of(name).contains("VolumeUnresponsive"));
             eventually(name, || condition_of(name).abnormal);

@@ -158,6 +158,8 @@ impl Demanding {
 pub struct Process(pub i32);
 
 impl Process {
+    /// Lists them as they are now, oldest first. A runtime reports a start just before it executes
+    /// the command, so the process of a pod that has become ready has to be waited for.
     pub fn all(is_wanted: impl Fn(&[&str]) -> bool) -> Vec<Self> {
         let matches = |entry: fs::DirEntry| {
             let pid = entry.file_name().to_str()?.parse().ok()?;
@@ -306,11 +308,16 @@ impl Server {
 pub const READER: &str = "trap 'exit 0' TERM; until [ -e /tmp/read ]; do sleep 0.02; done; \
     while :; do cat /data/greeting >/dev/null; sleep 0.05; done";
 
-pub fn start_readers() {
+/// Starts the [`READER`] of each of `count` containers.
+pub fn start_readers(count: usize) {
     let is_reader = |words: &[&str]| words.iter().any(|word| word.ends_with(READER));
-    // One may be the shell's child, and be gone.
-    let start = |reader: &Process| fs::write(reader.path("/tmp/read"), "").is_ok();
-    assert_ne!(Process::all(is_reader).into_iter().filter(start).count(), 0);
+    // One may be the shell's child, which is gone or finds the file there.
+    let start = |reader: &Process| fs::File::create_new(reader.path("/tmp/read")).is_ok();
+    let mut started = 0;
+    eventually("each reader is started", || {
+        started += Process::all(is_reader).into_iter().filter(start).count();
+        started == count
+    });
 }
 
 /// Waits until a thread of some process with this name waits for a FUSE server.

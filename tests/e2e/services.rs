@@ -122,11 +122,12 @@ fn a_service_leads_to_its_ready_pods_also_while_the_node_is_away() {
         assert_eq!([served("early", "web"), served("early", "each:8080")], ["web-1\n"; 2]);
 
         let address = field("svc/web", ".spec.clusterIP");
-        let watcher = "while :; do wget -qO- web || echo failed; done >/tmp/seen 2>&1 </dev/null &";
+        let watcher =
+            "exec >/tmp/seen 2>&1 </dev/null; while :; do wget -qO- web || echo failed; done &";
         exec("early", watcher);
         node.stop(Signal::KILL);
-        let seen =
-            Process::all(|words| words.last() == Some(&watcher)).pop().unwrap().path("/tmp/seen");
+        let seen = Process::wait_for("the watcher", |words| words.last() == Some(&watcher))
+            .path("/tmp/seen");
         let await_more = || {
             let length = fs::metadata(&seen).unwrap().len();
             eventually("it has been served again", || {
