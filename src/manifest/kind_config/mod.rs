@@ -200,7 +200,11 @@ impl ClusterFile {
             networking.validate(&at.child("networking"));
         }
         patches::validate_kubeadm(&self.kubeadm_config_patches, &self.kubeadm_json_patches, at);
-        patches::validate_containerd(&self.containerd_json_patches, at);
+        patches::validate_containerd(
+            &self.containerd_config_patches,
+            &self.containerd_json_patches,
+            at,
+        );
         for (node, at) in at.each("nodes", [&self.nodes]) {
             networking::validate_ports(&node.extra_port_mappings, &at);
             patches::validate_kubeadm(

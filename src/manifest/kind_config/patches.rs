@@ -1,6 +1,7 @@
 //! A kind file's patches. mountlet applies none, and refuses those that kind could not read.
 
 use serde::Deserialize;
+use toml::de::DeTable;
 
 use crate::manifest::field::Field;
 use crate::manifest::text::{self, Node, Value};
@@ -45,13 +46,17 @@ pub fn validate_kubeadm(merges: &Option<Vec<String>>, json: &Option<Vec<JsonPatc
     }
 }
 
-/// Validates the containerd patches by RFC 6902, which kind takes only as JSON.
-pub fn validate_containerd(json: &Option<Vec<String>>, at: &Field) {
+/// Validates the containerd patches: merges in TOML, and those by RFC 6902, which kind takes only
+/// as JSON.
+pub fn validate_containerd(merges: &Option<Vec<String>>, json: &Option<Vec<String>>, at: &Field) {
     #[derive(Deserialize)]
     struct Operation {
         op: String,
         #[serde(rename = "path")]
         _path: String,
+    }
+    for (patch, at) in at.each("containerdConfigPatches", merges) {
+        validate_toml(patch, &at);
     }
     for (patch, at) in at.each("containerdConfigPatchesJSON6902", json) {
         let is_known = |operation: &Operation| OPERATIONS.contains(&operation.op.as_str());
@@ -59,6 +64,23 @@ pub fn validate_containerd(json: &Option<Vec<String>>, at: &Field) {
         {
             at.refuse_with("must hold a list of operations in JSON", AS_OPERATIONS);
         }
+    }
+}
+
+fn validate_toml(patch: &str, at: &Field) {
+    let (table, errors) = DeTable::parse_recoverable(patch);
+    for error in errors {
+        let before = error.span().and_then(|span| patch.get(..span.start)).unwrap_or_default();
+        // kind takes a key on the line of its table's header, which YAML's folding puts there.
+        let in_line = before.rsplit('\n').next().unwrap_or_default().trim_start();
+        if !(in_line.starts_with('[') && in_line.ends_with("] ")) {
+            let message =
+                format!("in line {} of the patch: {}", before.split('\n').count(), error.message());
+            return at.note(message, Some("write TOML, as in containerd's config.toml".into()));
+        }
+    }
+    if table.get_ref().get("version").is_some_and(|it| !it.get_ref().is_integer()) {
+        at.refuse_with("has a version that is no integer", "write `version = 2`");
     }
 }
 

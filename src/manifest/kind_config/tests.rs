@@ -93,6 +93,9 @@ fn refuses_what_kind_refuses() {
         ("kubeadmConfigPatchesJSON6902: [{name: a}]", "unknown field"),
         ("kubeadmConfigPatchesJSON6902: [{patch: 'op: add'}]", "must hold a list"),
         ("containerdConfigPatches: a", "must be a list"),
+        (r#"containerdConfigPatches: ["[a]\nb: c"]"#, "in line 2 of the patch"),
+        (r#"containerdConfigPatches: ["[a]\n[a]"]"#, "duplicate key"),
+        (r#"containerdConfigPatches: ['version = "2"']"#, "no integer"),
         ("containerdConfigPatchesJSON6902: ['- op: add']", "in JSON"),
     ];
     let all = of_node.map(|(list, part)| (ports(list), part)).into_iter();
@@ -113,6 +116,14 @@ featureGates: {A: yes}
 runtimeConfig: {api/alpha: false}
 networking: {ipFamily: dual, podSubnet: "fd00::/56,10.0.0.0/8", apiServerPort: -1, dnsSearch: []}
 kubeadmConfigPatchesJSON6902: [{version: v1, kind: A, patch: "- {op: add, path: /a, value: 1}"}]
+containerdConfigPatches:
+- |-
+  version = 2
+  [plugins."io.containerd.grpc.v1.cri".registry.mirrors."localhost:${port}"]
+    endpoint = ["http://registry:5000"]
+- >-
+  [plugins.a]
+  b = ["c"]
 containerdConfigPatchesJSON6902: ['[{"op": "remove", "path": "/a"}]']
 nodes:
 - &first
