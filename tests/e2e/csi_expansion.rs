@@ -76,6 +76,37 @@ fn a_claim_in_use_grows_in_two_steps_through_failures_and_kills() {
 }
 
 #[test]
+fn each_node_that_has_the_volume_does_its_step() {
+    with_driver(|sandbox, driver| {
+        let mounts = json!([{"hostPath": driver.data, "containerPath": driver.data}]);
+        let nodes = ["control-plane", "worker", "worker"]
+            .map(|role| json!({"role": role, "extraMounts": mounts}));
+        let node = serve(&["--config", &crate::kind::config(sandbox, json!(nodes))]);
+        let shared = |claim| merged(claim, json!({"spec": {"accessModes": ["ReadWriteMany"]}}));
+        let mut objects = growing(driver, "online", FOREVER);
+        objects[2] = shared(objects[2].clone());
+        let pod = objects.pop().unwrap();
+        apply(&objects);
+        let names = ["kind-worker", "kind-worker2"];
+        for name in names {
+            let placed = json!({"metadata": {"name": name}, "spec": {"nodeName": name}});
+            apply(&[merged(pod.clone(), placed)]);
+            ready(name);
+        }
+        // One node fails, and has to go on after the other has ended the claim's expansion.
+        driver.set_fault(NODE, json!({"code": 13, "times": 1}));
+        apply(&[shared(sized("16Mi"))]);
+        await_capacity("16Mi");
+        eventually("the failed call is repeated", || driver.requests(NODE).len() > 2);
+        let asked = json!(driver.requests(NODE)).to_string();
+        for name in names {
+            assert!(asked.contains(&field(&format!("pod/{name}"), ".metadata.uid")), "{name}");
+        }
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
 fn an_offline_driver_expands_between_two_pods() {
     with_driver(|_, driver| {
         let node = serve(&[]);

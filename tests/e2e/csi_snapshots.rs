@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::csi::{claimed, deployed, with_driver};
-use crate::pods::{claim, merged, object, of_claim, pod_with, run, yaml};
+use crate::pods::{Running, claim, merged, object, of_claim, pod_with, run, yaml};
 use crate::sandbox::{eventually, mountlet, mountlet_with_input, sh};
 use crate::serve::{FOREVER, apply, ctl, exec, field, ready, serve, try_ctl};
 use crate::test_driver::{DRIVER, TestDriver};
@@ -129,6 +129,45 @@ fn a_retained_snapshot_is_imported_by_its_handle_and_only_a_delete_removes_that(
         assert_eq!(held(driver).trim(), handle);
         ctl("delete vs/old --timeout=90s");
         assert_eq!((held(driver), ctl("get vsc -o name")), Default::default());
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
+fn the_search_for_an_imported_snapshot_outlasts_faults_and_a_cut_prune_keeps_it() {
+    with_driver(|_, driver| {
+        let settings = [deployed(driver, &FLAGS), class("Retain")];
+        run(&[&settings[..], &claimed("true"), &[snapshot("s", "data")]].concat(), &[]).success();
+        let handle = held(driver).trim().to_owned();
+        let objects = [&settings[..], &imported(&handle)].concat();
+        let node = serve(&[]);
+        driver.set_fault("ListSnapshots", json!({"hang": true}));
+        apply(&objects);
+        eventually("the call hangs", || !driver.requests("ListSnapshots").is_empty());
+        assert_eq!(field("vs/old", ".status.readyToUse"), "false");
+        node.stop(Signal::KILL);
+        driver.set_fault("ListSnapshots", json!({"code": 13, "message": "no index"}));
+        let node = serve(&[]);
+        eventually("it says why", || field("vs/old", ".status.error.message").contains("no index"));
+        driver.clear_fault("ListSnapshots");
+        await_ready("old");
+        assert_eq!(field("vs/old", ".status.error"), "");
+
+        // A copy without an answer holds the snapshot, and so the prune.
+        driver.set_fault("CreateVolume", json!({"hang": true, "after": true}));
+        let calls = || driver.requests("CreateVolume").len();
+        let before = calls();
+        apply(&[claimed("")[0].clone(), restored("copy", "old")]);
+        eventually("the copy is made", || calls() > before);
+        node.stop(Signal::KILL);
+        let before = calls();
+        let prune = Running::start(&["prune", "--serve"]);
+        eventually("the prune is at it", || calls() > before);
+        prune.stop(Signal::KILL);
+        driver.clear_fault("CreateVolume");
+        let node = serve(&[]);
+        eventually("the rest goes", || ctl("get vs,vsc,pvc -o name").is_empty());
+        assert_eq!(held(driver).trim(), handle);
         node.stop(Signal::TERM).success();
     });
 }

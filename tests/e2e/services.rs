@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::net::UdpSocket;
+use std::os::fd::AsFd;
+use std::time::Duration;
 
 use hickory_proto::op::Message;
 use hickory_proto::rr::rdata::A;
@@ -156,6 +158,51 @@ fn a_service_leads_to_its_ready_pods_also_while_the_node_is_away() {
             exec("host", &format!("wget -O- {address} 2>&1 || true")).contains("refused")
         });
         assert!(!sh("ip route").contains("10.96.0.100"));
+        node.stop(Signal::TERM).success();
+    });
+}
+
+/// Binds a UDP socket in the network of the pod whose script ends in `# POD`.
+fn socket_in(pod: &str, port: u16) -> UdpSocket {
+    let mark = format!("# {pod}");
+    let process =
+        Process::wait_for(pod, |words| words.last().is_some_and(|it| it.ends_with(&mark)));
+    let network = fs::File::open(format!("/proc/{}/ns/net", process.0)).unwrap();
+    let bind = move || {
+        rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
+        UdpSocket::bind(("0.0.0.0", port)).unwrap()
+    };
+    let socket = std::thread::spawn(bind).join().unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
+    socket
+}
+
+#[test]
+fn udp_reaches_its_target_port_and_a_silent_name_server_is_passed_over() {
+    with_resolver(|| {
+        let _silent = UdpSocket::bind("127.0.0.54:53").unwrap();
+        sh("printf 'nameserver 127.0.0.54\\nnameserver 127.0.0.53\\n' >resolv");
+        let node = serve(&CNI);
+        let marked = |name| client(name, &format!("{FOREVER} # {name}"), json!({}));
+        let ports = json!([{"protocol": "UDP", "port": 7, "targetPort": 7007}]);
+        let labels = json!({"metadata": {"labels": {"app": "web"}}});
+        apply(&[
+            service("echo", json!({"ports": ports})),
+            merged(marked("server"), labels),
+            marked("asker"),
+        ]);
+        ready("asker");
+        ctl("wait svc/echo --for=condition=Ready --timeout=90s");
+        let (server, asker) = (socket_in("server", 7007), socket_in("asker", 0));
+        asker.connect((field("svc/echo", ".spec.clusterIP"), 7)).unwrap();
+        asker.send(b"ping").unwrap();
+        let mut bytes = [0; 4];
+        let (_, sender) = server.recv_from(&mut bytes).unwrap();
+        assert_eq!(&bytes, b"ping");
+        server.send_to(b"pong", sender).unwrap();
+        asker.recv(&mut bytes).unwrap();
+        assert_eq!(&bytes, b"pong");
+        assert!(exec("asker", "nslookup -type=a outside.test.").contains("192.0.2.7"));
         node.stop(Signal::TERM).success();
     });
 }
