@@ -7,26 +7,51 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::abilities::{REGISTRY_DIR, registrars};
 use super::containers::uid_of_cgroup;
+use super::folder::Folder;
 use super::local_node::{LocalNode, Nodes};
 use crate::csi::registration::{self, Event, Watcher};
 use crate::linux::{cgroup, socket};
 use crate::log::OrLog;
+use crate::manifest::Resource;
 use crate::report;
+use crate::state::record;
 use crate::volume::VolumeContext;
 use crate::volume::csi::Drivers;
 
-/// The drivers that have run in each pod, by its uid.
-#[derive(Default)]
-pub struct Providers(Mutex<HashMap<String, BTreeSet<String>>>);
+/// The file in a pod's folder that holds its [`Provided`].
+const RECORD: &str = "provided.json";
+
+/// The drivers that have run in each pod, by its uid. They are recorded, as a deleted driver has to
+/// outlast its volumes even before it has registered with a new process.
+pub struct Providers {
+    folder: Folder,
+    known: Mutex<HashMap<String, Provided>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Provided {
+    drivers: BTreeSet<String>,
+}
 
 impl Providers {
+    pub fn read(folder: Folder, pods: &[Arc<Pod>]) -> Self {
+        let read = |pod: &Arc<Pod>| {
+            let path = folder.pods().join(pod.uid()).join(RECORD);
+            let provided =
+                record::read_or_set_aside(&path, "it is written again when the driver registers");
+            Some((pod.uid().to_owned(), provided.map_err(report::warning).ok()??))
+        };
+        Self { known: Mutex::new(pods.iter().filter_map(read).collect()), folder }
+    }
+
     pub fn drivers_of(&self, pod_uid: &str) -> BTreeSet<String> {
-        self.0.lock().get(pod_uid).cloned().unwrap_or_default()
+        self.known.lock().get(pod_uid).map(|it| it.drivers.clone()).unwrap_or_default()
     }
 
     /// Notes that `driver` runs in the pod that listens on `socket`.
@@ -35,8 +60,12 @@ impl Providers {
     async fn note(&self, socket: &Path, driver: &str) {
         let listener = async { socket::connect_async(socket).await.ok()?.peer_cred().ok()?.pid() };
         let groups = listener.await.map(cgroup::of_process).unwrap_or_default();
-        if let Some(uid) = groups.iter().find_map(|name| uid_of_cgroup(name)) {
-            self.0.lock().entry(uid.to_owned()).or_default().insert(driver.to_owned());
+        let Some(uid) = groups.iter().find_map(|name| uid_of_cgroup(name)) else { return };
+        let mut known = self.known.lock();
+        let provided = known.entry(uid.to_owned()).or_default();
+        if provided.drivers.insert(driver.to_owned()) {
+            let path = self.folder.pods().join(uid).join(RECORD);
+            record::write(&path, provided, self.folder.keep()).or_warn("record a pod's driver");
         }
     }
 }

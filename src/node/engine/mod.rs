@@ -23,7 +23,7 @@ use super::mounters::BuiltInDriver;
 use super::network::Network;
 use super::orphans::Orphans;
 use super::pod::PodContext;
-use super::registration::{self, PluginRegistry};
+use super::registration::{self, PluginRegistry, Providers};
 use super::requests::RequestHandler;
 use super::reservations::Reservations;
 use super::retry::Retrier;
@@ -97,7 +97,10 @@ impl Engine {
             store: mounted.store.clone(),
             waits: Arc::default(),
             workers: Arc::default(),
-            providers: Arc::default(),
+            providers: Arc::new(Providers::read(
+                mounted.containers.folder.clone(),
+                &mounted.store.list(),
+            )),
             drivers: Arc::new(drivers),
         };
         let nodes =
@@ -257,6 +260,8 @@ impl Engine {
         let registered = registration::add_external(drivers, &self.nodes, &external).await;
         let engine = self.clone();
         let mut changes = store.watch(Kind::ALL).and(&drivers.changed).paced(store);
+        // Whether a deleted driver has work left depends on the pods of an earlier process.
+        self.sync_pods();
         let mut due = self.reconcile();
         // At a halt no pod becomes ready, and the rules have to last until the volumes are flushed.
         if !matches!(self.pods.role, Role::Halt) {
@@ -285,6 +290,14 @@ impl Engine {
         });
         let due = self.workloads.reconcile().into_iter().chain(retry).min();
         claims::retention::forget_unneeded(&self.claims).or_warn("remove a deleted object");
+        self.sync_pods();
+        self.claims.tend_new_claims();
+        self.claims.tend_new_snapshots();
+        due
+    }
+
+    /// Gives each pod a worker, and notes what the pods need and offer.
+    fn sync_pods(&self) {
         let pods = self.api.store.list::<Pod>();
         if !matches!(self.pods.role, Role::Mount) {
             self.mounters.start_if_needed(&self.nodes, &pods);
@@ -292,10 +305,7 @@ impl Engine {
         for pod in &pods {
             self.forecast.workers.sync(&self.pods, pod);
         }
-        self.claims.tend_new_claims();
-        self.claims.tend_new_snapshots();
         self.forecast.drivers.set_sidecars(sidecar::of_pods(&self.api.store, &self.nodes, &pods));
-        due
     }
 
     /// Passes on the result of a wind-up that has left no pod. Otherwise it fails, as nothing may
