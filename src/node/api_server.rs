@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1::{PersistentVolume, Service};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Service};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::events::Events;
-use super::object::{granted_size, has_driver, is_headless};
+use super::object::{granted_size, has_driver, is_bound, is_headless};
 use crate::manifest::{self, Key, Kind, Object, Resource, STORAGE};
 use crate::store::{self, Store};
 use crate::volume::requested_size;
@@ -110,6 +110,7 @@ impl ApiServer {
         let may_be_needed = KEPT_FOR_CLAIMS.contains(&key.kind)
             && (key.kind == Kind::Service
                 || self.store.list::<PersistentVolume>().iter().any(|it| has_driver(it))
+                || self.store.list::<PersistentVolumeClaim>().iter().any(|it| !is_bound(it))
                 || !self.store.objects(Kind::VolumeSnapshotContent).is_empty());
         if !has_work && !may_be_needed && !WORKLOADS.contains(&key.kind) {
             return self.forget(key);

@@ -53,6 +53,10 @@ pub fn has_driver(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().is_some_and(|spec| spec.csi.is_some())
 }
 
+pub fn is_bound(claim: &Claim) -> bool {
+    claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"))
+}
+
 /// Returns the size that the controller has given a bound claim's volume.
 pub fn granted_size(claim: &Claim) -> Option<Quantity> {
     let capacity = || claim.status.as_ref()?.capacity.as_ref()?.get("storage").map(Quantity::of);

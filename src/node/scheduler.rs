@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use super::claims::{self, SELECTED_NODE};
 use super::local_node::{LocalNode, Nodes};
 use super::network::NetworkMode;
-use super::object::{is_deleting, owner_of};
+use super::object::{is_bound, is_deleting, owner_of};
 use super::reservations::{Holder, Reservations, Reserved};
 use super::template;
 use super::waits::{Step, Wait, Waits};
@@ -37,7 +37,7 @@ impl Scheduler {
                 bail!(Awaited::Object.because(format!("{key} is being deleted")));
             }
             // An early binding can tie the pod to a node.
-            if !claims::is_bound(&claim) && !claims::waits_for_pod(&self.store, &claim) {
+            if !is_bound(&claim) && !claims::waits_for_pod(&self.store, &claim) {
                 bail!(claims::not_bound(&claim));
             }
             if self.is_about_to_grow(&claim) {
@@ -46,13 +46,13 @@ impl Scheduler {
             claims.push(claim);
         }
         let node = self.choose_node(pod, &claims)?;
-        for claim in claims.iter().filter(|claim| !claims::is_bound(claim)) {
+        for claim in claims.iter().filter(|claim| !is_bound(claim)) {
             self.store.update(&claim.key(), |claim: &mut PersistentVolumeClaim| {
                 let annotations = claim.metadata.annotations.get_or_insert_default();
                 annotations.entry(SELECTED_NODE.into()).or_insert(node.name().into());
             })?;
         }
-        if let Some(claim) = claims.iter().find(|claim| !claims::is_bound(claim)) {
+        if let Some(claim) = claims.iter().find(|claim| !is_bound(claim)) {
             bail!(claims::not_bound(claim));
         }
         self.ensure_free(pod, node, &claims)?;

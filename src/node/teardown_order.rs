@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeSpec, Po
 
 use super::abilities::uses_propagation;
 use super::claims::snapshots::leaving_contents;
-use super::claims::volume_of;
+use super::claims::{class_in_doubt, volume_of};
 use super::object::{has_finished, is_deleting, is_foreground, is_mounter_pod};
 use super::pod::Workers;
 use super::registration::Providers;
@@ -137,10 +137,15 @@ impl TeardownOrder {
         }
         let (store, fronts) = (&self.store, Fronts::of(&self.store, provider));
         let is_server = self.may_be_server(provider);
+        let is_deleted = |claim: &&Arc<PersistentVolumeClaim>| is_deleting(&***claim);
         let is_its_claim = |claim: &Arc<PersistentVolumeClaim>| {
-            let volume = volume_of(store, claim).filter(|_| is_deleting(&**claim));
-            volume.and_then(|volume| volume.spec.clone()?.csi).is_some_and(|source| {
-                self.provides(provider, &source.driver) || is_server && fronts.are_named_by(&source)
+            if let Some(it) = volume_of(store, claim).and_then(|volume| volume.spec.clone()?.csi) {
+                return self.provides(provider, &it.driver)
+                    || is_server && fronts.are_named_by(&it);
+            }
+            class_in_doubt(store, claim).is_some_and(|it| {
+                self.provides(provider, &it.provisioner)
+                    || is_server && fronts.are_named_by(&it.parameters)
             })
         };
         let is_its_snapshot = |content: &Arc<VolumeSnapshotContent>| {
@@ -154,7 +159,7 @@ impl TeardownOrder {
             })
         };
         leaving.iter().any(|pod| self.needs(pod, provider) || is_server && is_its_client(pod))
-            || store.list().iter().any(is_its_claim)
+            || store.list().iter().filter(is_deleted).any(is_its_claim)
             || leaving_contents(store).iter().any(is_its_snapshot)
     }
 }

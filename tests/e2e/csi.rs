@@ -10,7 +10,7 @@ use crate::pods::{
     workload, yaml,
 };
 use crate::sandbox::{Sandbox, eventually, mountlet, mountlet_with_input};
-use crate::serve::{FOREVER, apply, ready, serve};
+use crate::serve::{FOREVER, apply, ctl, ready, serve};
 use crate::test_driver::{self, DRIVER, TestDriver};
 
 pub const PUBLISH: &str = "NodePublishVolume";
@@ -197,40 +197,42 @@ fn a_stateful_set_gets_raw_block_volumes() {
     });
 }
 
+/// The controller plugin in a Deployment of its own, with the standard sidecars.
+fn controller(driver: &TestDriver) -> Value {
+    let mounts =
+        json!([{"name": "socket", "mountPath": "/csi/"}, {"name": "data", "mountPath": "/data"}]);
+    let arguments = [
+        format!("--name={DRIVER}"),
+        "--socket=/csi/c.sock".into(),
+        "--data=/data".into(),
+        "--controller".into(),
+        "--attach".into(),
+    ];
+    let plugin = json!({"name": "plugin", "image": test_driver::IMAGE, "args": arguments, "volumeMounts": mounts});
+    let sidecar = |name: &str, args: Value| {
+        let env = json!([{"name": "ADDRESS", "value": "unix:///csi/c.sock"}]);
+        json!({"name": name, "image": format!("127.0.0.1:9/any/csi-{name}:v9"), "args": args, "env": env, "volumeMounts": mounts})
+    };
+    let containers = [
+        sidecar(
+            "provisioner",
+            json!(["-csi-address=$(ADDRESS)", "--timeout", "1s", "--extra-create-metadata"]),
+        ),
+        sidecar("attacher", json!(["--csi-address", "/csi/c.sock"])),
+        sidecar("resizer", json!([])),
+        plugin,
+    ];
+    let volumes = json!([{"name": "socket"}, crate::pods::host_path("data", &driver.data)]);
+    workload("Deployment", &pod("controller", &containers, json!({"volumes": volumes})), json!({}))
+}
+
 #[test]
 fn controller_sidecars_are_skipped_and_their_calls_go_to_their_socket() {
     with_driver(|_, driver| {
-        let mounts = json!([{"name": "socket", "mountPath": "/csi/"}, {"name": "data", "mountPath": "/data"}]);
-        let arguments = [
-            format!("--name={DRIVER}"),
-            "--socket=/csi/c.sock".into(),
-            "--data=/data".into(),
-            "--controller".into(),
-            "--attach".into(),
-        ];
-        let plugin = json!({"name": "plugin", "image": test_driver::IMAGE, "args": arguments, "volumeMounts": mounts});
-        let sidecar = |name: &str, args: Value| {
-            let env = json!([{"name": "ADDRESS", "value": "unix:///csi/c.sock"}]);
-            json!({"name": name, "image": format!("127.0.0.1:9/any/csi-{name}:v9"), "args": args, "env": env, "volumeMounts": mounts})
-        };
-        let containers = [
-            sidecar(
-                "provisioner",
-                json!(["-csi-address=$(ADDRESS)", "--timeout", "1s", "--extra-create-metadata"]),
-            ),
-            sidecar("attacher", json!(["--csi-address", "/csi/c.sock"])),
-            sidecar("resizer", json!([])),
-            plugin,
-        ];
-        let volumes = json!([{"name": "socket"}, crate::pods::host_path("data", &driver.data)]);
-        let controller = workload(
-            "Deployment",
-            &pod("controller", &containers, json!({"volumes": volumes})),
-            json!({}),
-        );
         let node_plugin = driver.manifest(&[], json!({"attachRequired": true}));
         driver.set_fault("CreateVolume", json!({"hang": true, "times": 1}));
-        let output = run(&[&[node_plugin.into(), controller][..], &claimed("true")].concat(), &[]);
+        let output =
+            run(&[&[node_plugin.into(), controller(driver)][..], &claimed("true")].concat(), &[]);
         output.success().says("skipped attacher, provisioner, resizer").says("no answer within 1s");
         assert_eq!(
             driver.requests("CreateVolume")[1]["parameters"]["csi.storage.k8s.io/pvc/name"],
@@ -270,6 +272,78 @@ fn a_driver_that_is_deleted_with_its_consumers_sees_them_off() {
         ready("test");
         mountlet_with_input(&["delete", "-f", "-", "--timeout=90s"], &yaml(&objects)).success();
         assert_eq!(take_calls(driver), WHOLE_LIFE);
+        node.stop(Signal::TERM).success();
+    });
+}
+
+#[test]
+fn a_deleted_driver_sees_its_volumes_off_after_a_kill_too() {
+    with_driver(|_, driver| {
+        let whole = [deployed(driver, &EVERYTHING)];
+        let apart =
+            [driver.manifest(&[], json!({"attachRequired": true})).into(), controller(driver)];
+        let (claimed, inline) = (claimed(FOREVER), [inline(FOREVER)]);
+        for (deployment, consumer, call) in [
+            (&whole[..], &inline[..], UNPUBLISH),
+            (&whole, &claimed, UNPUBLISH),
+            (&whole, &claimed, "DeleteVolume"),
+            (&apart, &claimed, UNPUBLISH),
+            (&apart, &claimed, "DeleteVolume"),
+        ] {
+            let node = serve(&[]);
+            let objects = [deployment, consumer].concat();
+            apply(&objects);
+            ready("test");
+            take_calls(driver);
+            driver.set_fault(call, json!({"hang": true}));
+            mountlet_with_input(&["delete", "-f", "-", "--wait=false"], &yaml(&objects)).success();
+            eventually("the call hangs", || !driver.requests(call).is_empty());
+            node.stop(Signal::KILL);
+            take_calls(driver);
+            let node = serve(&[]);
+            eventually("it is repeated", || !driver.requests(call).is_empty());
+            assert!(!ctl("get pods -l app").contains("Terminating"));
+            driver.clear_fault(call);
+            eventually("all is gone", || ctl("get pods,ds,deploy,pvc,pv -o name").is_empty());
+            assert_eq!(fs::read_dir(driver.volume("")).unwrap().count(), 0);
+            node.stop(Signal::TERM).success();
+        }
+    });
+}
+
+#[test]
+fn a_claim_without_an_answer_is_undone_when_its_class_has_gone() {
+    with_driver(|_, driver| {
+        let node = serve(&[]);
+        let class = json!({
+            "metadata": {"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
+            "parameters": {
+                "tier": "cold",
+                "csi.storage.k8s.io/provisioner-secret-name": "login",
+                "csi.storage.k8s.io/provisioner-secret-namespace": "default",
+            },
+        });
+        let objects = [
+            deployed(driver, &["--controller"]),
+            object("Secret", "login", json!({"stringData": {"key": "word"}})),
+            merged(claimed("")[0].clone(), class),
+            claimed("")[1].clone(),
+            claim("by-default", json!({})),
+        ];
+        driver.set_fault("CreateVolume", json!({"hang": true, "after": true}));
+        apply(&objects);
+        let volumes = || fs::read_dir(driver.volume("")).map_or(0, Iterator::count);
+        eventually("both are made", || volumes() == 2);
+        mountlet_with_input(&["delete", "-f", "-", "--wait=false"], &yaml(&objects)).success();
+        ctl("wait --for=delete sc/csi --timeout=90s");
+        node.stop(Signal::KILL);
+        driver.clear_fault("CreateVolume");
+        let node = serve(&[]);
+        eventually("all is gone", || ctl("get pods,pvc,pv,secrets -o name").is_empty());
+        assert_eq!(volumes(), 0);
+        let last = driver.requests("CreateVolume").pop().unwrap();
+        assert_eq!(last["parameters"], json!({"tier": "cold"}));
+        assert_eq!(driver.requests("DeleteVolume")[0]["secrets"]["key"], "word");
         node.stop(Signal::TERM).success();
     });
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     PROVISIONING, SELECTED_NODE, can_provision, candidates, claim_ref, class_name, class_of,
-    condition, expansion, is_bound, named_volume, place_of, snapshots, source, volume_of,
+    condition, expansion, named_volume, place_of, provisioned_name, snapshots, source, volume_of,
     waits_for_pod,
 };
 use crate::manifest::mounter::{DRIVER, classes};
@@ -22,7 +22,7 @@ use crate::manifest::{Key, Kind, PROVISIONED_BY, Resource, selector};
 use crate::node::api_server::ApiServer;
 use crate::node::folder::NodeLifetime;
 use crate::node::local_node::Nodes;
-use crate::node::object::{has_driver, is_deleting};
+use crate::node::object::{has_driver, is_bound, is_deleting};
 use crate::node::reservations::Reservations;
 use crate::node::retry::Retrier;
 use crate::node::waits::{Step, Waiting, Waits};
@@ -270,11 +270,11 @@ impl ClaimController {
             status: None,
         };
         let mark = |provisioning: bool| {
+            let class = serde_json::to_string(&class)?;
             store.update(&claim.key(), |claim: &mut Claim| {
                 let annotations = claim.metadata.annotations.get_or_insert_default();
                 annotations.remove(PROVISIONING);
-                annotations
-                    .extend(provisioning.then(|| (PROVISIONING.into(), class.provisioner.clone())));
+                annotations.extend(provisioning.then(|| (PROVISIONING.into(), class)));
             })
         };
         if local::PROVISIONERS.contains(&class.provisioner.as_str()) {
@@ -392,8 +392,4 @@ fn reference_to(claim: &Claim) -> ObjectReference {
         uid: Some(claim.uid().into()),
         ..Default::default()
     }
-}
-
-fn provisioned_name(claim: &Claim) -> String {
-    format!("pvc-{}", claim.uid())
 }

@@ -28,7 +28,8 @@ use crate::volume::{local, requested_size};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// The annotation of a claim for which a provisioner may hold a volume that no PersistentVolume
-/// names yet.
+/// names yet. It holds the class as JSON, since the call has to be repeated even if that is deleted.
+/// Earlier releases wrote the provisioner's name.
 const PROVISIONING: &str = "mountlet.dev/provisioning";
 const BUILT_IN_CLASS: &str = "standard";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
@@ -58,6 +59,12 @@ fn class_name(claim: &Claim) -> Option<&str> {
 
 /// Returns a claim's class. For a claim that names none, the user's default comes before the built-in one.
 fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
+    let mark = claim.annotation(PROVISIONING);
+    if let Some(used) = mark.and_then(|it| serde_json::from_str::<Arc<StorageClass>>(it).ok()) {
+        // A class that has been corrected is preferred, if its driver is the one that was called.
+        let present = store.get::<StorageClass>("", used.name());
+        return present.filter(|it| it.provisioner == used.provisioner).or(Some(used));
+    }
     if let Some(name) = class_name(claim) {
         return store.get("", name);
     }
@@ -74,13 +81,18 @@ fn class_of(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
     })
 }
 
+/// Returns the class of a claim whose CreateVolume may have been carried out, and has no answer.
+pub fn class_in_doubt(store: &Store, claim: &Claim) -> Option<Arc<StorageClass>> {
+    claim.annotation(PROVISIONING).and_then(|_| class_of(store, claim))
+}
+
+fn provisioned_name(claim: &Claim) -> String {
+    format!("pvc-{}", claim.uid())
+}
+
 fn condition(kind: &str, message: impl Into<String>) -> Condition {
     let (type_, status, message) = (kind.into(), "True".into(), Some(message.into()));
     Condition { type_, status, message, ..Default::default() }
-}
-
-pub fn is_bound(claim: &Claim) -> bool {
-    claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"))
 }
 
 pub fn waits_for_pod(store: &Store, claim: &Claim) -> bool {

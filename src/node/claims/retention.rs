@@ -8,8 +8,8 @@ use k8s_openapi::api::core::v1::{
     PersistentVolume, PersistentVolumeClaim as Claim, Pod, SecretReference,
 };
 
-use super::{ClaimController, folders, snapshots, volume_of};
-use crate::manifest::{Key, Kind, Object, Resource};
+use super::{ClaimController, class_in_doubt, folders, provisioned_name, snapshots, volume_of};
+use crate::manifest::{ClassSettings, Key, Kind, Object, Resource};
 use crate::node::api_server::KEPT_FOR_CLAIMS;
 use crate::node::object::{is_deleting, selects};
 use crate::store::Store;
@@ -53,9 +53,19 @@ fn is_needed(store: &Store, key: &Key) -> bool {
         (volumes_of_leaving_claims(store), snapshots::leaving_contents(store));
     let of_volumes = volumes.iter().filter(is_deleted).filter_map(|it| csi::deletion_secret(it));
     let of_contents = contents.iter().map(|it| csi::snapshot::deletion_secret(it));
+    let claims = store.list::<Claim>();
+    let of_claims = claims.iter().filter_map(|it| secret_of_undoing(store, it));
     let wanted =
         SecretReference { name: Some(key.name.clone()), namespace: Some(key.namespace.clone()) };
-    of_volumes.chain(of_contents).any(|secret| secret == wanted)
+    of_volumes.chain(of_contents).chain(of_claims).any(|secret| secret == wanted)
+}
+
+/// Returns the Secret of the CreateVolume that has to be repeated before a deleted claim can go.
+fn secret_of_undoing(store: &Store, claim: &Claim) -> Option<SecretReference> {
+    let class = class_in_doubt(store, claim).filter(|_| is_leaving(store, claim))?;
+    ClassSettings { class: &class, claim, volume_name: &provisioned_name(claim) }
+        .secret("provisioner")
+        .ok()?
 }
 
 /// Returns the volumes of the claims that are being deleted, or whose owners are.

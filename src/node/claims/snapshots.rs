@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Clai
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
-use super::{ClaimController, is_bound, not_bound, source, volume_of};
+use super::{ClaimController, not_bound, source, volume_of};
 use crate::manifest::mounter::volumes::is_mounters;
 use crate::manifest::snapshot::{
     SnapshotError, SnapshotStatus, VolumeSnapshot as Snapshot, VolumeSnapshotClass as Class,
@@ -18,7 +18,7 @@ use crate::manifest::snapshot::{
 };
 use crate::manifest::{Key, Kind, Quantity, Resource};
 use crate::node::api_server::ApiServer;
-use crate::node::object::{has_driver, is_deleting};
+use crate::node::object::{has_driver, is_bound, is_deleting};
 use crate::node::waits::{Step, Waits};
 use crate::pending::Awaited;
 use crate::report;

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim as Claim;
 
-use super::{PROVISIONING, is_bound, not_bound, volume_of};
+use super::{PROVISIONING, not_bound, volume_of};
 use crate::csi::wire;
 use crate::manifest::snapshot::{self, VolumeSnapshot, VolumeSnapshotContent};
 use crate::manifest::{Key, Kind, Object, Quantity, Resource};
-use crate::node::object::{granted_size, is_deleting};
+use crate::node::object::{granted_size, is_bound, is_deleting};
 use crate::pending::Awaited;
 use crate::store::Store;
 use crate::volume::{csi, requested_size};

@@ -124,7 +124,14 @@ fn a_workload_gets_pods_and_claims_which_go_with_it() {
     scratch.with_engine(async |engine| {
         apply(engine, &database(2)).await;
         assert_eq!(pod_names(engine), ["db-0", "db-1"]);
-        assert!(engine.api.store.list::<Claim>().iter().all(|claim| claims::is_bound(claim)));
+        assert!(
+            engine
+                .api
+                .store
+                .list::<Claim>()
+                .iter()
+                .all(|claim| crate::node::object::is_bound(claim))
+        );
         assert_eq!(scratch.claim_folders(), 2);
         let key = Key::new(Kind::Pod, "n", "db-0");
         let [(_, wait)] = &engine.forecast.waits.of(&key)[..] else { panic!("not one wait") };
