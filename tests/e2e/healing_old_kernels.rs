@@ -79,7 +79,7 @@ fn before_linux_6_5_the_volumes_of_a_container_heal_at_once() {
         let names = ["one", "two", "three", "four"];
         let mut user = pod("app", volume("m", "docs"), "while sleep 600; do :; done");
         let volumes = names.map(|name| merged(volume("m", name), json!({"name": name})));
-        let mounts = names.map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
+        let mounts = names.map(|name| json!({"name": name, "mountPath": format!("/data-{name}")}));
         user["spec"]["volumes"] = json!(volumes);
         user["spec"]["containers"][0]["volumeMounts"] = json!(mounts);
         user["spec"]["terminationGracePeriodSeconds"] = 0.into();
@@ -88,13 +88,14 @@ fn before_linux_6_5_the_volumes_of_a_container_heal_at_once() {
         apply(&[mounter("m", json!({})), user]);
         let app = Process::app("app");
         let layout = app.layout();
+        assert_eq!(layout.len(), names.len());
         for _ in 0..30 {
             let utilities = names.map(Process::bindfs);
             utilities.iter().for_each(|it| it.signal(Signal::KILL));
             utilities.iter().for_each(|it| it.wait_for_end());
             for name in names {
-                eventually(name, || fs::read_dir(app.path(&format!("/{name}"))).is_ok());
-                assert_eq!(app.read(&format!("/{name}/greeting")), "hello\n");
+                eventually(name, || fs::read_dir(app.path(&format!("/data-{name}"))).is_ok());
+                assert_eq!(app.read(&format!("/data-{name}/greeting")), "hello\n");
             }
             eventually("each mount is as it was", || app.layout() == layout);
         }

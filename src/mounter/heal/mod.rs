@@ -246,7 +246,7 @@ impl Healing {
         ensure!(!namespace.is_foreign()?, "it is in another user namespace");
         let method = Method::choose(table, old, self.live.device, self.can_attach_beneath)?;
         let noted = if (self.have_calls_failed)() { self.notes.of(namespace)? } else { None };
-        let noted = noted.filter(|noted| noted.has(old));
+        let noted = noted.filter(|noted| noted.shows(old));
         let mut nested = table.nested(old);
         let mut dropped = noted.as_ref().map(|noted| noted.nested(old)).unwrap_or_default();
         dropped.retain(|it| nested.iter().all(|kept| kept.point != it.point));

@@ -87,5 +87,5 @@ fn mounts_of<'a>(table: &'a Table, devices: &'a [DeviceId]) -> impl Iterator<Ite
 /// Tells whether a dead mount that is still there has fewer mounts within it than were noted.
 fn knows_more(noted: &Table, now: &Table, dead: &[DeviceId]) -> bool {
     mounts_of(now, dead)
-        .any(|mount| noted.has(mount) && noted.nested(mount).len() > now.nested(mount).len())
+        .any(|mount| noted.shows(mount) && noted.nested(mount).len() > now.nested(mount).len())
 }

@@ -36,9 +36,11 @@ impl Table {
         self.by_id.get(&id).map(|&index| &self.mounts[index])
     }
 
-    /// Tells whether it has a mount of an earlier or later table. Ids alone are used again.
-    pub fn has(&self, mount: &Mount) -> bool {
-        self.get(mount.id).is_some_and(|it| (it.device, &it.point) == (mount.device, &mount.point))
+    /// Tells whether a mount of an earlier or later table is visible in this one. Ids alone are used
+    /// again. During a swap the old mount covers the new one, and would pass for nested in it.
+    pub fn shows(&self, mount: &Mount) -> bool {
+        let is_same = |it: &&Mount| (it.device, &it.point) == (mount.device, &mount.point);
+        self.get(mount.id).filter(is_same).is_some_and(|it| self.is_visible(it))
     }
 
     /// Its parent, and so on up.
@@ -96,6 +98,15 @@ mod tests {
             format!("{id} {parent} 0:1 /f//deleted {point} rw - fuse x rw\n")
         };
         Table::parse(lines.iter().map(line).collect::<String>().into()).unwrap()
+    }
+
+    #[test]
+    fn a_table_from_the_middle_of_a_swap_does_not_show_the_new_mount() {
+        let during = table(&[(1, 1, "/"), (2, 3, "/data"), (3, 1, "/data")]);
+        let after = table(&[(1, 1, "/"), (3, 1, "/data"), (4, 3, "/data/a")]);
+        let later = table(&[(1, 1, "/"), (3, 1, "/data")]);
+        let new = later.get(3).unwrap();
+        assert_eq!((during.shows(new), after.shows(new)), (false, true));
     }
 
     #[test]
